@@ -1,0 +1,1 @@
+"""The PyTorch backend: runs on any device, and is tuned for CPUs."""

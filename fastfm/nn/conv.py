@@ -1,0 +1,144 @@
+"""The layers of CCPM."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastfm.checks import as_int, check_choice
+from fastfm.gather import Source
+from fastfm.ops.conv_topk import ACTIVATIONS, conv_padding, conv_topk
+from fastfm.ops.kmax_pool import check_selection, kmax_pool, kmax_schedule
+
+
+class Conv2dSame(nn.Conv2d):
+    """`nn.Conv2d` that returns ceil(size / stride) along both axes; an odd row or column of padding goes last."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("padding") == "same":  # nn.Conv2d refuses this with a stride
+            del kwargs["padding"]
+        super().__init__(*args, **kwargs)
+        if self.padding not in ((0, 0), "same"):
+            raise ValueError(f"padding is Conv2dSame's to choose: leave it out, got {self.padding!r}")
+
+    def forward(self, input: Tensor) -> Tensor:
+        (top, bottom, _), (left, right, _) = (
+            conv_padding(
+                input.shape[axis], self.kernel_size[axis], "same", self.stride[axis], self.dilation[axis]
+            )
+            for axis in (-2, -1)
+        )
+        mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
+        padded = F.pad(input, (left, right, top, bottom), mode)
+        return F.conv2d(padded, self.weight, self.bias, self.stride, 0, self.dilation, self.groups)
+
+
+class KMaxPooling(nn.Module):
+    """`fastfm.kmax_pool` as a module."""
+
+    def __init__(self, k: int, dim: int, *, order: str = "value") -> None:
+        super().__init__()
+        self.k, self.dim, self.order = k, dim, order
+
+    def forward(self, x: Source) -> Tensor:
+        return kmax_pool(x, self.k, self.dim, order=self.order)
+
+    def extra_repr(self) -> str:
+        return f"k={self.k}, dim={self.dim}, order={self.order!r}"
+
+
+class ConvTopK(nn.Module):
+    """`fastfm.conv_topk`, with the `weight` and `bias` of an `nn.Conv2d` of kernel size (height, 1)."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        height: int,
+        k: int,
+        *,
+        activation: str | None = None,
+        padding: str | int = "same",
+        stride: int = 1,
+        dilation: int = 1,
+        order: str = "value",
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__()
+        check_choice("activation", activation, ACTIVATIONS)
+        conv = nn.Conv2d(
+            in_channels, out_channels, (as_int("height", height, 1), 1), bias=bias, device=device, dtype=dtype
+        )
+        self.weight, self.bias = conv.weight, conv.bias
+        self.options: dict[str, Any] = dict(
+            k=k, activation=activation, padding=padding, stride=stride, dilation=dilation, order=order
+        )
+
+    def reset_parameters(self) -> None:
+        nn.Conv2d.reset_parameters(self)  # type: ignore[arg-type]
+
+    def forward(self, x: Source) -> Tensor:
+        return conv_topk(x, self.weight, self.bias, **self.options)
+
+    def extra_repr(self) -> str:
+        filters, channels, height, _ = self.weight.shape
+        options = ", ".join(f"{name}={value!r}" for name, value in self.options.items())
+        return f"{channels}, {filters}, height={height}, {options}"
+
+
+class CCPMStack(nn.Module):
+    """One `ConvTopK` per entry of `channels`: `[B, F, D]` or a lookup to `[B, channels[-1], k[-1], D]`.
+
+    `k` defaults to `kmax_schedule(num_fields, len(channels))`.
+    """
+
+    def __init__(
+        self,
+        num_fields: int,
+        channels: Sequence[int],
+        heights: Sequence[int],
+        *,
+        k: Sequence[int] | None = None,
+        activation: str | None = "tanh",
+        padding: str | int = "same",
+        order: str = "value",
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__()
+        self.num_fields, self.channels = num_fields, tuple(channels)
+        self.k = kmax_schedule(num_fields, len(channels)) if k is None else tuple(k)
+        if not len(channels) == len(heights) == len(self.k):
+            raise ValueError(
+                "channels, heights and k must have one entry per layer, "
+                f"got {len(channels)}, {len(heights)} and {len(self.k)}"
+            )
+        self.layers = nn.ModuleList()
+        size, before = num_fields, 1
+        for filters, height, keep in zip(channels, heights, self.k, strict=True):
+            check_selection(keep, conv_padding(size, height, padding, 1, 1)[2], order)
+            self.layers.append(
+                ConvTopK(
+                    before,
+                    filters,
+                    height,
+                    keep,
+                    activation=activation,
+                    padding=padding,
+                    order=order,
+                    device=device,
+                    dtype=dtype,
+                )
+            )
+            size, before = keep, filters
+
+    def forward(self, x: Source) -> Tensor:
+        if x.shape[-2] != self.num_fields:
+            raise ValueError(f"x must have {self.num_fields} fields, got shape {list(x.shape)}")
+        hidden: Any = x
+        for layer in self.layers:
+            hidden = layer(hidden)
+        return hidden

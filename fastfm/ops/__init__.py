@@ -1,0 +1,1 @@
+"""Argument checks and autograd wiring, one file per op."""

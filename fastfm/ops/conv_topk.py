@@ -1,0 +1,95 @@
+"""CCPM's layer: convolve along the fields, keep the k largest, activate."""
+
+import operator
+
+import torch
+from torch import Tensor
+
+from fastfm.checks import as_int, autocast_dtype, check_choice, check_companion, check_float_tensor
+from fastfm.fallback.conv_topk import evaluate
+from fastfm.gather import Lookup, Source, check_source
+from fastfm.ops.kmax_pool import check_selection, selection_outputs
+from fastfm.ops.op import Op
+from fastfm.options import ConvOptions
+
+ACTIVATIONS = (None, "relu", "tanh")
+
+
+def conv_padding(
+    size: int, height: int, padding: str | int, stride: int, dilation: int
+) -> tuple[int, int, int]:
+    """The rows of zeros above and below a column of `size`, and the length of its convolution."""
+    span = (height - 1) * dilation + 1
+    if padding == "same":
+        total = max((-(-size // stride) - 1) * stride + span - size, 0)
+        top, bottom = total // 2, total - total // 2
+    elif isinstance(padding, str):
+        check_choice("padding", padding, ("same", "valid", "full"))
+        top = bottom = span - 1 if padding == "full" else 0
+    else:
+        top = bottom = as_int("padding", padding, 0)
+    return top, bottom, max((size + top + bottom - span) // stride + 1, 0)
+
+
+def _allocate(
+    x: Source,
+    weight: Tensor,
+    bias: Tensor | None,
+    options: ConvOptions,
+    dtype: torch.dtype,
+    saving_for: str | None,
+) -> list[Tensor]:
+    batch, *_, dim = x.shape
+    shape = (batch, weight.shape[0], options.k, dim)
+    return selection_outputs(shape, options.length, dtype, weight.device, saving_for is not None)
+
+
+_OP = Op(
+    "conv_topk",
+    ("x", "weight", "bias"),
+    ConvOptions,
+    _allocate,
+    evaluate,
+    rereads_result=lambda options: options.activation is not None,
+)
+
+
+def conv_topk(
+    x: Source,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    k: int,
+    activation: str | None = None,
+    padding: str | int = "same",
+    stride: int = 1,
+    dilation: int = 1,
+    order: str = "value",
+) -> Tensor:
+    """`[B, C_out, k, D]`: the `k` largest of each column of a convolution along the field axis.
+
+    Args:
+        x: `[B, F, D]` embeddings, a lookup, or `[B, C_in, H, D]`.
+        weight: `nn.Conv2d`'s, `[C_out, C_in, height, 1]`.
+        activation: None, "relu" or "tanh", applied to the selected values.
+        padding: "same" (the odd row goes below), "valid", "full", or rows of zeros on each side.
+        order: as in `kmax_pool`, whose rules for ties, zeros and NaN hold here too.
+    """
+    shape = check_source(
+        x, (3,) if isinstance(x, Lookup) else (3, 4), "[B, F, D] or a [B, C_in, H, D] tensor"
+    )
+    channels = shape[1] if len(shape) == 4 else 1
+    check_float_tensor("weight", weight)
+    if weight.ndim != 4 or 0 in weight.shape:
+        raise ValueError(f"weight must be [C_out, {channels}, height, 1], got shape {list(weight.shape)}")
+    filters, _, height, _ = weight.shape
+    check_companion("weight", weight, (filters, channels, height, 1), x.dtype)
+    if bias is not None:
+        check_companion("bias", bias, (filters,), x.dtype)
+    check_choice("activation", activation, ACTIVATIONS)
+    stride, dilation = as_int("stride", stride, 1), as_int("dilation", dilation, 1)
+    top, _, length = conv_padding(
+        operator.index(shape[-2]), operator.index(height), padding, stride, dilation
+    )
+    options = ConvOptions(*check_selection(k, length, order), activation, top, length, stride, dilation)
+    return _OP((x, weight, bias), options, autocast_dtype(weight.device, x.dtype))

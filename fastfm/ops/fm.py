@@ -1,0 +1,43 @@
+"""The factorization machine's sum over pairs."""
+
+import torch
+from torch import Tensor
+
+from fastfm.checks import sum_dtype
+from fastfm.fallback.fm import evaluate
+from fastfm.gather import Lookup, Source, Tables, check_source, first_order
+from fastfm.ops.op import Op
+from fastfm.options import FMOptions
+
+_SUMMED, _PER_DIM = FMOptions(per_dim=False), FMOptions(per_dim=True)
+
+
+def _allocate(
+    x: Source, linear: Lookup | None, options: FMOptions, dtype: torch.dtype, saving_for: str | None
+) -> list[Tensor]:
+    batch, _, dim = x.shape
+    device = x.device
+    outputs = [torch.empty((batch, dim) if options.per_dim else (batch,), dtype=dtype, device=device)]
+    if saving_for == "triton":  # the sum over fields, in two parts
+        outputs.append(torch.empty((batch, 2, dim), dtype=sum_dtype(dtype), device=device))
+    return outputs
+
+
+_OP = Op("fm", ("x", "linear"), FMOptions, _allocate, evaluate)
+
+
+def fm(x: Source, linear: Tables | Lookup | None = None) -> Tensor:
+    """`[B]`: the sum over field pairs i < j of <x_i, x_j>, plus the first-order term.
+
+    Args:
+        x: `[B, F, D]` embeddings, or a lookup.
+        linear: `[V]` or `[V, 1]` weights, read with `x`'s ids and options, or a lookup of their own.
+    """
+    check_source(x)
+    return _OP((x, first_order(x, linear)), _SUMMED, x.dtype)
+
+
+def bi_interaction(x: Source) -> Tensor:
+    """`[B, D]`: the sum over field pairs i < j of x_i * x_j."""
+    check_source(x)
+    return _OP((x, None), _PER_DIM, x.dtype)

@@ -1,0 +1,73 @@
+"""k-max pooling, and CCPM's choice of k."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fastfm.checks import FLOATS, as_int, check_choice, describe
+from fastfm.fallback.kmax_pool import evaluate
+from fastfm.gather import Lookup, Source
+from fastfm.ops.op import Op
+from fastfm.options import PoolOptions
+
+_ORDERED = (*FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def check_selection(k: int, length: int, order: str) -> tuple[int, bool]:
+    """`k`, and whether the order is by position."""
+    check_choice("order", order, ("value", "position"))
+    k = as_int("k", k, 1)
+    if k > length:
+        raise ValueError(f"k must be at most the column's length, {length}, got {k}")
+    return k, order == "position"
+
+
+def selection_outputs(
+    shape: tuple[int, ...], length: int, dtype: torch.dtype, device: torch.device, saving: bool
+) -> list[Tensor]:
+    """The selected values and, for a backward pass, their positions in the fewest bytes."""
+    position = torch.uint8 if length <= 2**8 else torch.int16 if length <= 2**15 else torch.int32
+    return [torch.empty(shape, dtype=each, device=device) for each in (dtype, position)[: 1 + saving]]
+
+
+def _allocate(x: Tensor, options: PoolOptions, dtype: torch.dtype, saving_for: str | None) -> list[Tensor]:
+    outer, length, inner = x.shape
+    return selection_outputs((outer, options.k, inner), length, dtype, x.device, saving_for is not None)
+
+
+_OP = Op("kmax_pool", ("x",), PoolOptions, _allocate, evaluate)
+
+
+def kmax_pool(x: Source, k: int, dim: int, *, order: str = "value") -> Tensor:
+    """Keep the `k` largest along `dim`: largest first ("value"), or as they stood ("position").
+
+    The lower position wins a tie, the two zeros are equal, and every NaN counts as largest.
+    """
+    if isinstance(x, Lookup):
+        x = x.dense()
+    if not isinstance(x, Tensor) or x.dtype not in _ORDERED:
+        raise TypeError(f"x must be a tensor of floats or signed integers, got {describe(x)}")
+    dim = as_int("dim", dim)
+    if not -x.ndim <= dim < x.ndim:
+        raise ValueError(f"dim must be an axis of x, which has shape {list(x.shape)}, got {dim}")
+    before, (length, *after) = x.shape[: dim % x.ndim], x.shape[dim % x.ndim :]
+    options = PoolOptions(*check_selection(k, length, order))
+    columns = x.reshape(math.prod(before), length, math.prod(after))
+    return _OP((columns,), options, x.dtype).view(*before, options.k, *after)
+
+
+def kmax_schedule(num_fields: int, num_layers: int, last: int = 3, minimum: int = 1) -> tuple[int, ...]:
+    """The CCPM paper's k for each layer: `int((1 - (i / l) ** (l - i)) * n)`, and `last` for the last.
+
+    Each is at least `minimum`, and never above the k before it or `num_fields`.
+    """
+    k = fields = as_int("num_fields", num_fields, 1)
+    layers = as_int("num_layers", num_layers, 1)
+    last, minimum = as_int("last", last, 1), as_int("minimum", minimum, 1)
+    schedule = []
+    for i in range(1, layers + 1):
+        wanted = last if i == layers else int((1 - (i / layers) ** (layers - i)) * fields)
+        k = min(k, max(minimum, wanted))
+        schedule.append(k)
+    return tuple(schedule)

@@ -1,0 +1,124 @@
+"""Each op as a pair of `torch.library` ops, for torch.compile and for meta and fake tensors."""
+
+import ast
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from fastfm.gather import Lookup, cached_layout
+from fastfm.ops.operands import Gradient, Operand, Structure, new_gradients, unflatten, wishes
+from fastfm.scatter import RowGradients, split_dense
+
+if TYPE_CHECKING:
+    from fastfm.ops.op import Op
+
+
+def encode(structure: Structure, options: tuple) -> str:
+    """Everything static about a call, as text: a schema has no type for nested tuples."""
+    plain = tuple((entry[0].recipe, entry[1]) if isinstance(entry, tuple) else entry for entry in structure)
+    return repr((plain, tuple(options)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _decode(text: str) -> tuple[Structure, tuple]:
+    plain, options = ast.literal_eval(text)
+    return [
+        (cached_layout(*entry[0]), entry[1]) if isinstance(entry, tuple) else entry for entry in plain
+    ], options
+
+
+def _buffers(gradients: list[Gradient]) -> list[Tensor]:
+    """A registered op's outputs may not alias, so a lookup's dense gradients cross as one buffer."""
+    buffers = []
+    for gradient in gradients:
+        if isinstance(gradient, RowGradients):
+            buffers += [gradient.dense] if gradient.values is None else [gradient.values, gradient.dense]
+        elif gradient is not None:
+            buffers.append(gradient)
+    return buffers
+
+
+def _per_tensor(buffers: list[Tensor], operands: list[Operand], needs: list[bool]) -> list[Tensor | None]:
+    remaining = iter(buffers)
+    flat: list[Tensor | None] = []
+    for operand, (wanted, tables) in zip(operands, wishes(operands, needs), strict=True):
+        if isinstance(operand, Lookup):
+            flat.append(None)
+            if operand.values is not None:
+                flat.append(next(remaining) if wanted else None)
+            flat += (
+                split_dense(operand, tables, next(remaining))
+                if wanted or any(tables)
+                else [None] * len(tables)
+            )
+        elif operand is not None:
+            flat.append(next(remaining) if wanted else None)
+    return flat
+
+
+def register(op: "Op") -> Callable[..., Tensor]:
+    """Define `torch.ops.fastfm.<name>` and its backward, and return a traceable way to call it."""
+
+    def unpack(tensors: list[Tensor], static: str) -> tuple[list[Operand], tuple]:
+        structure, options = _decode(static)
+        return unflatten(tensors, structure), op.options(*options)
+
+    @torch.library.custom_op(f"fastfm::{op.name}", mutates_args=())
+    def forward(
+        tensors: list[Tensor], static: str, dtype: torch.dtype, backend: str, saving: bool
+    ) -> list[Tensor]:
+        return op.forward(*unpack(tensors, static), dtype, backend, saving)
+
+    @forward.register_fake
+    def _(tensors: list[Tensor], static: str, dtype: torch.dtype, backend: str, saving: bool) -> list[Tensor]:
+        operands, options = unpack(tensors, static)
+        return op.allocate(*operands, options, dtype, backend if saving else None)
+
+    @torch.library.custom_op(f"fastfm::{op.name}_backward", mutates_args=())
+    def backward(
+        grad: Tensor,
+        outputs: list[Tensor | None],
+        tensors: list[Tensor],
+        static: str,
+        backend: str,
+        needs: list[bool],
+    ) -> list[Tensor]:
+        return _buffers(op.backward(grad, outputs, *unpack(tensors, static), backend, needs))
+
+    @backward.register_fake
+    def _(
+        grad: Tensor,
+        outputs: list[Tensor | None],
+        tensors: list[Tensor],
+        static: str,
+        backend: str,
+        needs: list[bool],
+    ) -> list[Tensor]:
+        return _buffers(new_gradients(unpack(tensors, static)[0], needs))
+
+    def save(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
+        tensors, ctx.static, _, ctx.backend, _ = inputs
+        ctx.needs = [tensor.requires_grad for tensor in tensors]
+        rereads = op.rereads_result(unpack(tensors, ctx.static)[1])
+        ctx.mark_non_differentiable(*output[1:])
+        ctx.save_for_backward(*tensors, output[0] if rereads else None, *output[1:])
+
+    def differentiate(ctx: Any, grads: list[Tensor]) -> tuple:
+        op.refuse_second_derivative()
+        saved = list(ctx.saved_tensors)
+        tensors, outputs = saved[: len(ctx.needs)], saved[len(ctx.needs) :]
+        buffers = backward(grads[0], outputs, tensors, ctx.static, ctx.backend, ctx.needs)
+        return _per_tensor(buffers, unpack(tensors, ctx.static)[0], ctx.needs), None, None, None, None
+
+    forward.register_autograd(differentiate, setup_context=save)
+
+    def call(
+        tensors: list[Tensor], structure: Structure, options: tuple, dtype: torch.dtype, backend: str
+    ) -> Tensor:
+        saving = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        return forward(tensors, encode(structure, options), dtype, backend, saving)[0]
+
+    return call

@@ -1,0 +1,211 @@
+"""What every op shares: the choice of backend, and the autograd Function over it.
+
+An op's backend is the module of its name in `fastfm.kernels` or `fastfm.fallback`, with
+
+    forward(outputs, *operands, options)                     fills every output
+    backward(grad, outputs, gradients, *operands, options)   fills every gradient that is not None
+
+`outputs` comes from the op's `allocate`: the result, then what the backward needs if there is to be one.
+The fallback also has `evaluate(*operands, options)`: plain differentiable ATen on dense operands, for export.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastfm import rows
+from fastfm.backends import backend_for
+from fastfm.checks import is_autocasting
+from fastfm.gather import Lookup
+from fastfm.ops.library import register
+from fastfm.ops.operands import Gradient, Operand, Structure, flatten, new_gradients, unflatten
+from fastfm.scatter import RowGradients, split_dense
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_SHARDED = (
+    "{} is sharded or freed by FSDP, and fastfm needs it whole: "
+    "shard the module that holds both the lookup and the op, not the embedding alone"
+)
+
+
+@functools.cache
+def _backend_module(name: str, backend: str) -> ModuleType:
+    return importlib.import_module(f"fastfm.{'kernels' if backend == 'triton' else 'fallback'}.{name}")
+
+
+class Op:
+    """One fused op.
+
+    Args:
+        name: of its backend modules.
+        operands: their names, for error messages.
+        options: the NamedTuple of its plain settings.
+        allocate: `(*operands, options, dtype, saving_for)` to its uninitialised outputs, where
+            `saving_for` is the backend that will run the backward, or None.
+        evaluate: the fallback's.
+        rereads_result: whether, under these options, the backward reads the result.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        operands: tuple[str, ...],
+        options: Callable[..., tuple],
+        allocate: Callable[..., list[Tensor]],
+        evaluate: Callable[..., Tensor],
+        rereads_result: Callable[[Any], bool] = lambda options: False,
+    ) -> None:
+        self.name, self.operands, self.options = name, operands, options
+        self.allocate, self.evaluate, self.rereads_result = allocate, evaluate, rereads_result
+        self.function: Any = type(name.title().replace("_", ""), (_Function,), {})
+        self.traceable = register(self)
+
+    def __call__(self, operands: tuple[Operand, ...], options: tuple, dtype: torch.dtype) -> Tensor:
+        tensors, structure = flatten(operands)
+        backend = backend_for(tensors[0])
+        if torch.compiler.is_compiling():
+            if torch.compiler.is_exporting():
+                dense = [rows.read(x) if isinstance(x, Lookup) else x for x in operands]
+                return self.evaluate(*dense, options).to(dtype)
+            if torch.is_grad_enabled() and any(
+                any(x.layout.sparse) for x in operands if isinstance(x, Lookup)
+            ):
+                # Inductor cannot return a sparse gradient.
+                return torch.compiler.disable(self.__call__)(operands, options, dtype)
+            self._check_devices(operands, tensors)
+            return self.traceable(tensors, structure, options, dtype, backend)
+        if not self._are_real(operands, tensors):
+            return self.traceable(tensors, structure, options, dtype, backend)
+        if torch.is_grad_enabled():
+            return self.function.apply((self, operands, structure, options, dtype, backend), *tensors)
+        return self.forward(operands, options, dtype, backend, False)[0]
+
+    def forward(
+        self, operands: Sequence[Any], options: tuple, dtype: torch.dtype, backend: str, saving: bool
+    ) -> list[Tensor]:
+        outputs = self.allocate(*operands, options, dtype, backend if saving else None)
+        if backend == "torch" or outputs[0].is_cpu:  # on a GPU the kernels check ids themselves
+            for operand in operands:
+                if isinstance(operand, Lookup):
+                    rows.check_ids(operand)
+        if outputs[0].numel():
+            _run(_backend_module(self.name, backend).forward, outputs[0], outputs, *operands, options)
+        return outputs
+
+    def backward(
+        self,
+        grad: Tensor,
+        outputs: Sequence[Tensor | None],
+        operands: Sequence[Operand],
+        options: tuple,
+        backend: str,
+        needs: Sequence[bool],
+    ) -> list[Gradient]:
+        gradients = new_gradients(operands, needs)
+        if grad.numel():
+            _run(
+                _backend_module(self.name, backend).backward,
+                grad,
+                grad,
+                outputs,
+                gradients,
+                *operands,
+                options,
+            )
+        else:
+            for gradient in gradients:
+                if isinstance(gradient, Tensor):
+                    gradient.zero_()
+        return gradients
+
+    def refuse_second_derivative(self) -> None:
+        # Raised on create_graph=True itself: later, a missing term could pass for a zero.
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "fastfm's fused ops have no second derivative (create_graph=True); "
+                "use the op of the same name in fastfm.reference"
+            )
+
+    def _are_real(self, operands: Sequence[Operand], tensors: list[Tensor]) -> bool:
+        """False for meta and fake tensors. Raises on tensors that no kernel may read."""
+        self._check_devices(operands, tensors)
+        real = not tensors[0].is_meta
+        for tensor in tensors:
+            if type(tensor) not in _PLAIN_TYPES:
+                if hasattr(tensor, "device_mesh"):
+                    raise ValueError(_SHARDED.format(self._name_of(tensor, operands)))
+                real = False
+            elif tensor.layout != torch.strided:
+                raise TypeError(f"{self._name_of(tensor, operands)} must be strided, got {tensor.layout}")
+            elif not tensor.untyped_storage().nbytes() and tensor.numel():
+                raise ValueError(_SHARDED.format(self._name_of(tensor, operands)))
+        return real
+
+    def _check_devices(self, operands: Sequence[Operand], tensors: list[Tensor]) -> None:
+        device = tensors[0].device
+        for tensor in tensors[1:]:
+            if tensor.device != device:
+                raise ValueError(
+                    f"{self._name_of(tensor, operands)} must be on {device} like "
+                    f"{self._name_of(tensors[0], operands)}, got {tensor.device}"
+                )
+
+    def _name_of(self, tensor: Tensor, operands: Sequence[Operand]) -> str:
+        for name, operand in zip(self.operands, operands, strict=True):
+            if isinstance(operand, Lookup):
+                parts = [("ids", operand.ids), ("values", operand.values)]
+                for part, held in parts + [("table", table) for table in operand.tables]:
+                    if held is tensor:
+                        return f"{name}'s {part}"
+            elif operand is tensor:
+                break
+        return name
+
+
+def _run(function: Callable[..., None], like: Tensor, *arguments: Any) -> None:
+    """Call a backend with autocast off: backends choose their own precision."""
+    device = like.device
+    if is_autocasting(device):
+        with torch.autocast(device.type, enabled=False):
+            function(*arguments)
+    else:
+        function(*arguments)
+
+
+class _Function(torch.autograd.Function):
+    """The eager path. A registered op would cost several times as much Python per call."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple, *tensors: Tensor) -> Tensor:
+        op, operands, structure, options, dtype, backend = call
+        result, *kept = op.forward(operands, options, dtype, backend, any(ctx.needs_input_grad))
+        ctx.call = op, structure, options, backend, len(tensors)
+        ctx.save_for_backward(*tensors, result if op.rereads_result(options) else None, *kept)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        op: Op
+        structure: Structure
+        op, structure, options, backend, count = ctx.call
+        op.refuse_second_derivative()
+        saved = ctx.saved_tensors
+        operands = unflatten(saved, structure)
+        gradients = op.backward(grad, saved[count:], operands, options, backend, ctx.needs_input_grad[1:])
+        flat: list[Tensor | None] = [None]
+        for operand, gradient in zip(operands, gradients, strict=True):
+            if isinstance(gradient, RowGradients):
+                tables = split_dense(gradient.x, gradient.wanted, gradient.dense)
+                for slot, sparse in gradient.sparse_gradients().items():
+                    tables[slot] = sparse
+                flat += (None, *tables) if gradient.x.values is None else (None, gradient.values, *tables)
+            elif isinstance(operand, Lookup):
+                flat += [None] * len(flatten([operand])[0])
+            elif operand is not None:
+                flat.append(gradient)
+        return tuple(flat)

@@ -1,0 +1,150 @@
+"""Every op, written naively: the specification that both backends are tested against.
+
+These are ordinary differentiable PyTorch, so they also give second derivatives.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastfm.gather import Lookup, Source, Tables, first_order, lookup
+from fastfm.layout import NO_PADDING
+from fastfm.ops.kmax_pool import check_selection, kmax_schedule
+
+__all__ = [
+    "bi_interaction",
+    "conv_topk",
+    "dense",
+    "ffm",
+    "fm",
+    "fwfm",
+    "kmax_pool",
+    "kmax_schedule",
+    "lookup",
+    "pairwise_dot",
+]
+
+
+def dense(x: Source) -> Tensor:
+    """The embeddings of a lookup. Table gradients are always dense here."""
+    if not isinstance(x, Lookup):
+        return x
+    layout = x.layout
+    columns = [field for field in layout.fields for _ in range(field.width)]
+
+    def per_column(name: str) -> Tensor:
+        return torch.tensor([getattr(field, name) for field in columns], dtype=torch.int64, device=x.device)
+
+    ids = x.ids.long()
+    present = (ids != per_column("padding")) | (per_column("padding") == NO_PADDING)
+    if (present & ((ids < 0) | (ids >= per_column("size")))).any():
+        raise IndexError("an id is outside its field")
+    rows = torch.where(present, ids, 0) + per_column("offset")
+
+    tables = [table.reshape(len(table), math.prod(table.shape[1:])) for table in x.tables]
+    if layout.options.by_partner or len(tables) == 1:
+        embedded = torch.cat([F.embedding(rows, table) for table in tables], 2)
+    else:
+        embedded = torch.stack(
+            [F.embedding(rows[:, c], tables[field.table]) for c, field in enumerate(columns)], 1
+        )
+    if layout.has_frozen:
+        embedded = torch.where((rows == per_column("frozen"))[..., None], embedded.detach(), embedded)
+    if layout.has_padding:
+        embedded = torch.where(present[..., None], embedded, 0)
+    if x.values is not None:
+        embedded = embedded * torch.where(present, x.values, 0)[..., None].to(x.dtype)
+    if layout.has_bags:
+        bags = []
+        for field in layout.fields:
+            bag = slice(field.start, field.start + field.width)
+            count = present[:, bag].sum(1, keepdim=True).clamp(min=1) if field.mean else 1
+            bags.append(embedded[:, bag].sum(1) / count)
+        embedded = torch.stack(bags, 1)
+    return embedded.reshape(x.shape)
+
+
+def _with_first_order(result: Tensor, x: Source, linear: Tables | Lookup | None) -> Tensor:
+    weights = first_order(x, linear)
+    return result if weights is None else result + dense(weights).sum((1, 2)).to(result.dtype)
+
+
+def _products(x: Tensor) -> Tensor:
+    return x[:, :, None] * x[:, None]  # [B, F, F, D]
+
+
+def _masked_sum(products: Tensor) -> Tensor:
+    fields = products.shape[1]
+    above_diagonal = torch.ones(fields, fields, dtype=torch.bool, device=products.device).triu(1)
+    return torch.where(above_diagonal[:, :, None], products, 0).sum((1, 2))
+
+
+def bi_interaction(x: Source) -> Tensor:
+    return _masked_sum(_products(dense(x)))
+
+
+def fm(x: Source, linear: Tables | Lookup | None = None) -> Tensor:
+    return _with_first_order(bi_interaction(x).sum(1), x, linear)
+
+
+def pairwise_dot(
+    x: Source, *, first: Tensor | None = None, order: str = "triu", diagonal: bool = False
+) -> Tensor:
+    embedded = dense(x) if first is None else torch.cat([first[:, None], dense(x)], 1)
+    fields = embedded.shape[1]
+    indices, offset = {"triu": (torch.triu_indices, 1), "tril": (torch.tril_indices, -1)}[order]
+    i, j = indices(fields, fields, 0 if diagonal else offset, device=embedded.device)
+    return _products(embedded).sum(3)[:, i, j]
+
+
+def fwfm(x: Source, pair_weight: Tensor, linear: Tables | Lookup | None = None) -> Tensor:
+    return _with_first_order(pairwise_dot(x) @ pair_weight, x, linear)
+
+
+def ffm(x: Source, linear: Tables | Lookup | None = None, *, reduce: str = "all") -> Tensor:
+    embedded = dense(x)
+    fields = embedded.shape[1]
+    if embedded.ndim == 3:
+        embedded = embedded.unflatten(2, (fields, embedded.shape[2] // max(fields, 1)))
+    products = embedded * embedded.transpose(1, 2)
+    if reduce == "all":
+        return _with_first_order(_masked_sum(products).sum(1), x, linear)
+    i, j = torch.triu_indices(fields, fields, 1, device=products.device)
+    return {"pair": products.sum(3), "none": products}[reduce][:, i, j]
+
+
+def kmax_pool(x: Source, k: int, dim: int, *, order: str = "value") -> Tensor:
+    x = dense(x)
+    k, by_position = check_selection(k, x.shape[dim], order)
+    # On a GPU, sort orders floats by their bits: make both zeros, and all NaNs, the same.
+    keys = torch.where(x.isnan(), math.nan, x + 0.0) if x.is_floating_point() else x
+    positions = keys.sort(dim=dim, descending=True, stable=True).indices.narrow(dim, 0, k)
+    return x.gather(dim, positions.sort(dim).values if by_position else positions)
+
+
+def conv_topk(
+    x: Source,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    k: int,
+    activation: str | None = None,
+    padding: str | int = "same",
+    stride: int = 1,
+    dilation: int = 1,
+    order: str = "value",
+) -> Tensor:
+    image = dense(x)
+    image = image[:, None] if image.ndim == 3 else image
+    size, reach = image.shape[2], (weight.shape[2] - 1) * dilation
+    if isinstance(padding, str):
+        same = max((math.ceil(size / stride) - 1) * stride + reach + 1 - size, 0)
+        zeros = {"same": same, "valid": 0, "full": 2 * reach}[padding]
+    else:
+        zeros = 2 * padding
+    padded = F.pad(image, (0, 0, zeros // 2, zeros - zeros // 2))
+    convolved = F.conv2d(padded, weight, bias, stride=(stride, 1), dilation=(dilation, 1))
+    selected = kmax_pool(convolved, k, 2, order=order)
+    return selected if activation is None else {"relu": torch.relu, "tanh": torch.tanh}[activation](selected)

@@ -1,0 +1,1 @@
+"""The Triton backend. Each op module mirrors its twin in `fastfm.fallback`."""
