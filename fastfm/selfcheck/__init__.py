@@ -1,0 +1,1 @@
+"""What `python -m fastfm` runs. The benchmarks share its generated data and its plain PyTorch peers."""

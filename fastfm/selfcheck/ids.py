@@ -1,0 +1,50 @@
+"""Generated ids, skewed as those of real click logs are."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastfm.checks import check_choice
+
+_PRIME = 2_654_435_761  # above any field's size, so multiplying by it permutes a field's ids
+
+
+class Skew(NamedTuple):
+    exponent: float  # of the power law that each field follows
+    hottest: float  # the share of the smallest field that one id fills
+
+
+# Fitted to the share of distinct ids, the hottest id and the top 100 in 4,096 rows of each log.
+CRITEO = Skew(1.1, 0.9)
+AVAZU = Skew(1.2, 0.95)
+
+
+def random_ids(
+    field_sizes: Sequence[int],
+    batch: int,
+    kind: str = "skewed",
+    *,
+    skew: Skew = CRITEO,
+    device: torch.device | str = "cpu",
+    seed: int = 0,
+) -> Tensor:
+    """`[B, F]` int64 ids that count from 0 in each field: "skewed", "uniform", or all "equal"."""
+    check_choice("kind", kind, ("skewed", "uniform", "equal"))
+    sizes = torch.tensor(field_sizes, device=device)
+    generator = torch.Generator(device).manual_seed(seed)
+    draws = torch.rand(batch, len(sizes), dtype=torch.float64, device=device, generator=generator)
+    if kind != "skewed":
+        return (draws * sizes * (kind == "uniform")).long()
+    power = 1 - skew.exponent
+    ranks = ((1 + draws * ((sizes.double() + 1) ** power - 1)) ** (1 / power)).long() - 1
+    flag = list(field_sizes).index(min(field_sizes))
+    ranks[:, flag] = torch.where(draws[:, flag] < skew.hottest, 0, ranks[:, flag])
+    return ranks * _PRIME % sizes  # hot rows do not lie side by side
+
+
+def field_offsets(field_sizes: Sequence[int], device: torch.device | str = "cpu") -> Tensor:
+    """`[F]`: each field's first row in a table that holds the fields one after another."""
+    sizes = torch.tensor(field_sizes, device=device)
+    return sizes.cumsum(0) - sizes

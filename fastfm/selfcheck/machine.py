@@ -1,0 +1,23 @@
+"""Names for the hardware and software that a figure was measured on."""
+
+import platform
+
+import torch
+
+import fastfm
+from fastfm.backends import HAS_TRITON
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()})"
+
+
+def versions() -> str:
+    triton = "no Triton"
+    if HAS_TRITON:
+        from triton import __version__
+
+        triton = f"Triton {__version__}"
+    return f"fastfm {fastfm.__version__}, torch {torch.__version__}, {triton}, Python {platform.python_version()}"
