@@ -1,7 +1,6 @@
 """Seeded calls of every op on every kind of input, and their comparison with the float64 reference."""
 
 import math
-import sys
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -62,11 +61,11 @@ class Inputs:
         self.generator = torch.Generator().manual_seed(seed)
         self.leaves, self.sparse = {}, set()
 
-    def normal(self, shape, scale=1.0):
+    def normal(self, shape, scale=1.0, mean=0.0):
         numbers = torch.randn(shape, generator=self.generator, dtype=torch.float64)
         if self.coarse:
             numbers, scale = (numbers * 4).round() / 4, 2.0 ** round(math.log2(scale))
-        return self.view((numbers * scale).to(self.rounded_to).to(self.device, self.dtype))
+        return self.view((numbers * scale + mean).to(self.rounded_to).to(self.device, self.dtype))
 
     def leaf(self, name, *shape, scale=1.0, trained=True):
         tensor = nn.Parameter(self.normal(shape, scale), requires_grad=trained)
@@ -191,8 +190,9 @@ class Poison(TorchDispatchMode):
 
 def differentiate(result, t, grad=None):
     """The result and each leaf's gradient, by name."""
-    grad = t.normal(result.shape).to(result.dtype) if grad is None else grad
-    gradients = torch.autograd.grad(result, list(t.leaves.values()), grad)
+    # Off centre, or a bias's gradient would be a sum that cancels, with no relative accuracy to ask for.
+    grad = t.normal(result.shape, mean=0.5) if grad is None else grad
+    gradients = torch.autograd.grad(result, list(t.leaves.values()), grad.to(result.dtype))
     return {"result": result.detach(), **dict(zip(t.leaves, gradients, strict=True))}
 
 
@@ -225,12 +225,8 @@ def check(device, draw, dtype=torch.float32, *, tolerance=None, view=None, **num
         assert_near(found, expected, tolerance or TOLERANCE[dtype], name)
 
 
-def uses_triton():
-    return fastfm.backends.backend_for(torch.empty(0)) == "triton"
-
-
-def python_command(code, *arguments):
-    return [sys.executable, "-c", code, *map(str, arguments)]
+def is_interpreted(device):
+    return device.type == "cpu" and fastfm.backends.backend_for(torch.empty(0)) == "triton"
 
 
 def label(value):

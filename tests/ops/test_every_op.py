@@ -22,8 +22,8 @@ from tests.ops.cases import (
     case,
     check,
     differentiate,
+    is_interpreted,
     label,
-    uses_triton,
 )
 
 LOOKUPS = [(op, kind) for op in OPS for kind in KINDS if kind != "tensor"]
@@ -118,7 +118,7 @@ def test_no_fields(device, op):
 
 @pytest.mark.parametrize(("op", "kind"), EVERY_OP)
 def test_many_blocks_of_samples(device, op, kind):
-    batch = 131 if device.type == "cpu" and uses_triton() else 20_011
+    batch = 131 if is_interpreted(device) else 20_011
     check(device, case(op, kind, (batch, 5, 8)), coarse=op == "conv_topk", tolerance=2e-5)
 
 
@@ -242,8 +242,8 @@ def test_autocast_takes_the_output_of_an_autocast_layer(device, op, name):
     call = case(op, "tensor")(t)
     with torch.autocast(device.type, torch.bfloat16):
         result = call(**{name: call.arguments[name].bfloat16()})
-    grad = t.normal(result.shape)
-    actual = differentiate(result, t, grad.bfloat16())
+    grad = t.normal(result.shape, mean=0.5)
+    actual = differentiate(result, t, grad)
     for part, expected in differentiate(call(reference), t, grad).items():
         assert_near(actual[part], expected, TOLERANCE[torch.bfloat16], part)
 
