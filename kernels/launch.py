@@ -1,0 +1,99 @@
+"""Launching a kernel in a few microseconds of Python, which is what decides at ordinary batch sizes."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+_MAX_PROGRAMS = 2**31 - 1
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def block_size(size: int, largest: int, smallest: int = 1) -> int:
+    """The power of two that covers `size`, within limits."""
+    return max(min(1 << max(size - 1, 0).bit_length(), largest), smallest)
+
+
+def static(value: Any) -> Any:
+    """Mark a member of a tuple argument as known at compile time."""
+    return value if INTERPRETED else tl.constexpr(value)
+
+
+class Kernel:
+    """Decorates a Triton kernel; call it as `kernel(programs, *arguments, num_warps=4)`.
+
+    The grid has one axis, the only one that reaches past 65,535. Arguments are positional: tensors,
+    None, tuples of tensors that end in one interned `static` value, and numbers; then the
+    `tl.constexpr` ones. Annotate numbers with their type (`tl.int64`, `tl.float32`): they are never
+    specialised on, so no batch size compiles again. `tl.device_assert` is live.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        parameters = inspect.signature(function).parameters.values()
+        numbers = [each.name for each in parameters if isinstance(each.annotation, tl.dtype)]
+        self.jit = triton.jit(function, do_not_specialize=numbers, debug=True)
+        self._dynamic = sum(each.annotation is not tl.constexpr for each in parameters)
+        self._compiled: dict[tuple, tuple] = {}
+
+    def __call__(self, programs: int, *arguments: Any, num_warps: int = 4) -> None:
+        if not programs:
+            return
+        # What Triton would specialise on, and the addresses that its launcher would extract.
+        key: list[Any] = [num_warps]
+        raw: list[Any] = []
+        for argument in arguments[: self._dynamic]:
+            if isinstance(argument, Tensor):
+                tensor, address = argument, argument.data_ptr()
+                key += (argument.dtype, address & 15)
+                raw.append(address)
+            elif isinstance(argument, tuple):
+                addresses = []
+                for member in argument[:-1]:
+                    if member is None:
+                        key.append(None)
+                        addresses.append(None)
+                    else:
+                        tensor, address = member, member.data_ptr()
+                        key += (member.dtype, address & 15)
+                        addresses.append(address)
+                key.append(argument[-1].value if not INTERPRETED else None)
+                raw.append((*addresses, None))
+            else:
+                key.append(argument is None)
+                raw.append(argument)
+        constants, device = arguments[self._dynamic :], tensor.get_device()
+        signature = (*key, device, constants)
+        known = self._compiled.get(signature)
+        if known is None or device != torch._C._cuda_getDevice():
+            self._launch_through_triton(programs, arguments, num_warps, tensor.device, signature)
+        else:
+            run, function, metadata = known
+            stream = torch._C._cuda_getCurrentRawStream(device)
+            run(programs, 1, 1, stream, function, metadata, None, None, None, *raw, *constants)
+
+    def _launch_through_triton(
+        self, programs: int, arguments: tuple, num_warps: int, device: torch.device, signature: tuple
+    ) -> None:
+        if programs > _MAX_PROGRAMS:
+            raise ValueError(f"this input needs {programs} blocks, above the GPU's limit: split the batch")
+        if device.type != ("cpu" if INTERPRETED else "cuda"):
+            raise ValueError(
+                'the "triton" backend takes GPU tensors, or CPU tensors if TRITON_INTERPRET=1 is set '
+                f"before Triton is imported; got a tensor on {device} with the interpreter "
+                f"{'on' if INTERPRETED else 'off'}"
+            )
+        if INTERPRETED:
+            self.jit[(programs,)](*arguments)
+            return
+        with torch.cuda.device(device):
+            compiled = self.jit[(programs,)](*arguments, num_warps=num_warps, sanitize_overflow=False)
+        if torch.version.hip is None:  # on AMD, Triton also specialises on each tensor's size
+            self._compiled[signature] = compiled.run, compiled.function, compiled.packed_metadata
