@@ -24,7 +24,7 @@ from tests.ops.cases import (
 
 BAD_ID = """
 import sys, torch, fastfm
-from tests.ops.cases import Inputs, case
+from cases import Inputs, case
 
 backend, op, bad = sys.argv[1:]
 call = case(op)(Inputs("cuda"))
@@ -43,9 +43,7 @@ def test_bad_id_trips_an_assertion_that_names_fastfm(gpu):
 
     def run(arguments):
         command = [sys.executable, "-c", BAD_ID, *map(str, arguments)]
-        return subprocess.run(
-            command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300
-        )
+        return subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True, timeout=300)
 
     with ThreadPoolExecutor(4) as pool:
         for arguments, done in zip(runs, pool.map(run, runs), strict=True):
