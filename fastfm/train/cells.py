@@ -1,0 +1,127 @@
+"""What a cell means, however pandas typed its column.
+
+Saved models and stored buckets depend on `canonical`: what it returns for a value must never change.
+"""
+
+import math
+import re
+from decimal import Decimal
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+
+Value: TypeAlias = int | float | str | None  # a float is never a whole number; None is missing
+
+_BLANKS = " \t\r\n"
+_NUMBER = re.compile(
+    r"([+-]?[0-9]{1,300})(?:\.0*)?|[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
+)
+_MISSING = (
+    *("", "#N/A", "#N/A N/A", "#NA", "-1.#IND", "-1.#QNAN", "-NaN", "-nan", "1.#IND", "1.#QNAN"),
+    *("<NA>", "N/A", "NA", "NULL", "NaN", "NaT", "None", "n/a", "nan", "null"),
+)
+_INFINITE = ("inf", "Inf", "INF", "infinity", "Infinity")
+_WORDS: dict[str, Value] = {
+    **dict.fromkeys(_MISSING),
+    **dict.fromkeys(("True", "true", "TRUE"), 1),
+    **dict.fromkeys(("False", "false", "FALSE"), 0),
+    **{sign + word: float(sign + word) for sign in ("", "+", "-") for word in _INFINITE},
+}
+
+
+def canonical(cell: Any) -> Value:
+    """One form for all the spellings of a value: 7, 7.0 and "7" are all 7."""
+    if isinstance(cell, str):
+        text = cell.strip(_BLANKS)
+        match = _NUMBER.fullmatch(text)
+        if match is None:
+            return _WORDS.get(text, text)
+        if match[1] is not None:
+            return int(match[1])
+        number = float(text)
+        return canonical(number) if math.isfinite(number) else text  # "1234e567" is an id
+    if isinstance(cell, (int, np.integer, np.bool_)) and not isinstance(cell, np.timedelta64):
+        return int(cell)
+    if isinstance(cell, (float, np.floating)):
+        if float(cell).is_integer():
+            return int(cell)
+        # Through its shortest digits, so that float32's 0.1 is 0.1.
+        return None if math.isnan(cell) else float(np.format_float_scientific(cell))
+    if isinstance(cell, Decimal):
+        return canonical(format(cell, "f"))
+    if cell is None or cell is pd.NA or cell is pd.NaT:
+        return None
+    raise TypeError(
+        f"{cell!r} is a {type(cell).__name__}, not a string or a number; "
+        "convert it, or derive columns such as the hour and the weekday from it"
+    )
+
+
+def distinct(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+    """`codes` and `cells` such that `cells[codes]` is the column, where code -1 stands for missing.
+
+    Work per value is then done once per entry of `cells`, which may also hold values that no row has.
+    """
+    dtype = column.dtype
+    if isinstance(dtype, pd.CategoricalDtype):
+        return column.array.codes, _as_array(dtype.categories)
+    if dtype.kind in "iu" and isinstance(dtype, np.dtype) and len(column):
+        numbers = column.to_numpy()
+        low, high = int(numbers.min()), int(numbers.max())
+        if high - low < len(numbers) // 4 and high < 2**62:  # counts and small ids need no hash table
+            return numbers.astype(np.int64, copy=False) - low, np.arange(low, high + 1)
+    if pd.api.types.is_object_dtype(dtype) or getattr(dtype, "storage", None) == "python":
+        return _distinct_objects(np.asarray(column.array, dtype=object))
+    codes, cells = pd.factorize(
+        column.to_numpy() if isinstance(dtype, np.dtype) else column.array, size_hint=1024
+    )
+    return codes, _as_array(cells)
+
+
+def _as_array(cells: Any) -> np.ndarray:
+    return np.asarray(cells) if cells.dtype.kind in "iufb" else pd.Series(cells).to_numpy(object)
+
+
+def _distinct_objects(objects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    # File readers reuse one object for equal strings, and addresses compare several times faster than text.
+    same, addresses = pd.factorize(np.frombuffer(objects.tobytes(), np.intp), size_hint=1024)
+    rows = np.empty(len(addresses), np.intp)
+    rows[same] = np.arange(len(objects))
+    # With a None among them pandas compares Python objects, not C strings, which end at a NUL.
+    codes, cells = pd.factorize(np.append(np.array([None]), objects[rows]))
+    return codes[1:][same], cells
+
+
+def as_numbers(column: pd.Series) -> np.ndarray:
+    """float64 with NaN for missing. A cell that is no number is a ValueError."""
+    if column.dtype.kind in "iufb":
+        return column.to_numpy(np.float64, na_value=np.nan)
+    codes, cells = distinct(column)
+    numbers = np.full(len(cells) + 1, np.nan)
+    for code in np.flatnonzero(occurring(codes, len(cells))[:-1]):
+        value = canonical(cells[code])
+        if isinstance(value, str):
+            row = column.index[np.argmax(codes == code)]
+            raise ValueError(f"{cells[code]!r} (row {row}) is not a number")
+        numbers[code] = value
+    return numbers[codes]
+
+
+def occurring(codes: np.ndarray, count: int) -> np.ndarray:
+    """Which of `count` cells the codes name; one more entry says whether any is missing."""
+    found = np.zeros(count + 1, bool)
+    found[codes] = True
+    return found
+
+
+def kind_of(column: pd.Series) -> str:
+    """The first that applies of "text" (some cell is), "fractional" (some number is) and "whole"."""
+    if column.dtype.kind in "iub":
+        return "whole"
+    try:
+        as_numbers(column.iloc[:32])  # text nearly always shows here, which saves a pass
+        numbers = as_numbers(column)
+    except ValueError:
+        return "text"
+    return "fractional" if (np.floor(numbers) < numbers).any() else "whole"

@@ -1,0 +1,74 @@
+"""Tables as users pass them, as columns by name."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import pandas as pd
+import scipy.sparse
+import torch
+
+T = TypeVar("T")
+_CELLS_FOR_THREADS = 1 << 20
+
+
+def as_frame(X: Any, name: str = "X") -> pd.DataFrame:
+    """`X` as a DataFrame whose column names are distinct strings. An array's are "0", "1" and so on."""
+    if scipy.sparse.issparse(X):
+        raise TypeError(f"{name} must hold raw values, a column per field, not a sparse one-hot matrix")
+    if hasattr(X, "to_pandas"):
+        X = X.to_pandas()
+    if getattr(X, "ndim", 2) != 2 or not (hasattr(X, "ndim") or isinstance(X, (list, tuple, dict))):
+        raise ValueError(
+            f"{name} must be a DataFrame or a 2-D array, got {type(X).__name__} {getattr(X, 'shape', '')}"
+        )
+    # Left to infer a list's types, pandas would turn large integers beside a None into floats.
+    frame = pd.DataFrame(X, dtype=None if hasattr(X, "ndim") else object)
+    names = [str(column) for column in frame.columns]
+    repeated = [column for column, count in Counter(names).items() if count > 1]
+    if repeated:
+        raise ValueError(f"{name} has duplicated columns: {repeated}")
+    frame.columns = pd.Index(names)
+    return frame
+
+
+def training_frame(X: Any, name: str = "X") -> pd.DataFrame:
+    frame = as_frame(X, name)
+    if frame.empty:
+        raise ValueError(f"{name} is empty: it has {len(frame)} rows and {frame.shape[1]} columns")
+    return frame
+
+
+def matched(frame: pd.DataFrame, features: list[str], name: str = "X") -> pd.DataFrame:
+    """`frame`, if it has every column that the model was fitted on."""
+    absent = [feature for feature in features if feature not in frame.columns]
+    if absent:
+        raise ValueError(f"{name} is missing the columns {absent}, which the model was fitted on")
+    positions = [str(position) for position in range(frame.shape[1])]
+    if (
+        len(positions) > len(features)
+        and list(frame.columns) == positions
+        and features == positions[: len(features)]
+    ):
+        raise ValueError(
+            f"{name} has {len(positions)} unnamed columns, but the model was fitted on {len(features)}"
+        )
+    return frame
+
+
+def map_columns(work: Callable[[str, pd.Series], T], frame: pd.DataFrame, names: Iterable[str]) -> list[T]:
+    """`work(name, column)` for each name, on torch's number of threads. Errors name the column."""
+
+    def run(name: str, column: pd.Series) -> T:
+        try:
+            return work(name, column)
+        except (TypeError, ValueError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"column {name!r}: {error}") from error
+
+    columns = {name: frame[name] for name in names}
+    if frame.size < _CELLS_FOR_THREADS or torch.get_num_threads() == 1:
+        return list(map(run, columns, columns.values()))
+    with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
+        return list(pool.map(run, columns, columns.values()))

@@ -1,0 +1,121 @@
+"""Labels, sample weights, and the rows held out for early stopping."""
+
+import math
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from fastfm.train.cells import canonical
+
+
+def _as_column(name: str, given: Any, rows: int | None) -> pd.Series:
+    if given is None:
+        raise ValueError(f"{name} is required, got None")
+    if not isinstance(given, pd.Series):
+        array = np.asarray(given, dtype=object if isinstance(given, (list, tuple)) else None)
+        if array.ndim == 0 or array.shape[1:] not in ((), (1,)):
+            raise ValueError(f"{name} must be one value per row, got shape {list(array.shape)}")
+        given = pd.Series(array.reshape(-1))
+    if rows is not None and len(given) != rows:
+        raise ValueError(f"X and {name} must have the same length, got {rows} and {len(given)}")
+    return given
+
+
+def _factorize(name: str, y: Any, rows: int | None) -> tuple[np.ndarray, list[Any]]:
+    codes, found = pd.factorize(_as_column(name, y, rows), size_hint=16)
+    labels = [label.item() if isinstance(label, np.generic) else label for label in found.tolist()]
+    if not all(isinstance(label, (str, int, float)) for label in labels):
+        raise TypeError(f"{name} must hold strings, numbers or booleans, got {labels[:5]}")
+    # "None" or "NA" may well name a class; a blank or a NaN turned into text does not.
+    blank = [code for code, label in enumerate(labels) if str(label).strip() in ("", "nan", "NaN", "<NA>")]
+    missing = np.flatnonzero(np.isin(codes, [-1, *blank]))
+    if len(missing):
+        raise ValueError(f"{name} has {len(missing)} missing labels, the first at position {missing[0]}")
+    return codes, labels
+
+
+def find_classes(name: str, y: Any, rows: int | None = None) -> np.ndarray:
+    """The two labels, in ascending order."""
+    labels = list({canonical(label): label for label in _factorize(name, y, rows)[1]}.values())
+    if len(labels) == 1:
+        raise ValueError(
+            f"{name} has only one class, {labels[0]!r}, and needs two; "
+            "for a first chunk like that, pass `classes` to partial_fit"
+        )
+    if len(labels) != 2:
+        raise ValueError(f"{name} must have two classes, got {len(labels)}, such as {labels[:5]}")
+    return class_array(labels)
+
+
+def class_array(labels: list[Any]) -> np.ndarray:
+    mixed = isinstance(labels[0], str) != isinstance(labels[1], str)
+    return np.array(sorted(labels, key=str if mixed else None), dtype=object if mixed else None)
+
+
+def encode_labels(name: str, y: Any, rows: int, classes: np.ndarray) -> np.ndarray:
+    """True where the label is `classes[1]`."""
+    codes, labels = _factorize(name, y, rows)
+    known = [canonical(label) for label in classes]
+    unknown = [label for label in labels if canonical(label) not in known]
+    if unknown:
+        raise ValueError(f"{name} has labels {unknown[:5]}, but the classes are {classes.tolist()}")
+    return np.array([canonical(label) == known[1] for label in labels], bool)[codes]
+
+
+def check_weights(name: str, given: Any, rows: int) -> np.ndarray | None:
+    if given is None:
+        return None
+    weights = _as_column(name, given, rows).to_numpy(np.float64, na_value=np.nan)
+    bad = np.flatnonzero(~np.isfinite(weights) | (weights < 0))
+    if len(bad):
+        raise ValueError(
+            f"{name} must be finite and not negative, got {weights[bad[0]]} at position {bad[0]}"
+        )
+    if not weights.any():
+        raise ValueError(f"{name} is zero for every row")
+    return weights
+
+
+class Labelled(NamedTuple):
+    """Checked rows. Those of weight 0 are left out."""
+
+    frame: pd.DataFrame
+    labels: np.ndarray
+    weights: np.ndarray | None
+
+    @classmethod
+    def of(
+        cls, frame: pd.DataFrame, y: Any, sample_weight: Any, classes: np.ndarray, prefix: str = ""
+    ) -> "Labelled":
+        labels = encode_labels(f"{prefix}y", y, len(frame), classes)
+        weights = check_weights(f"{prefix}sample_weight", sample_weight, len(frame))
+        if weights is None or weights.all():
+            return cls(frame, labels, weights)
+        return cls(frame[weights > 0], labels[weights > 0], weights[weights > 0])
+
+    def require_both_classes(self, name: str) -> None:
+        if self.labels.all() or not self.labels.any():
+            raise ValueError(f"{name} has only one class among its rows of weight above 0, and needs two")
+
+    def log_odds(self) -> float:
+        """Of a click, smoothed so that a first chunk of one class gives a finite number."""
+        clicks = np.average(self.labels, weights=self.weights) * len(self.labels)
+        return math.log((clicks + 0.5) / (len(self.labels) - clicks + 0.5))
+
+
+def hold_out(labels: np.ndarray, fraction: float, rng: np.random.Generator) -> np.ndarray | None:
+    """True for a random `fraction` of each class; None if there are too few rows to spare any."""
+    held = np.zeros(len(labels), bool)
+    for members in (np.flatnonzero(labels), np.flatnonzero(~labels)):
+        count = int(len(members) * fraction)
+        if not count:
+            warnings.warn(
+                f"a class has {len(members)} rows, too few to hold out {fraction:.0%} of, "
+                "so every epoch runs without early stopping",
+                stacklevel=3,
+            )
+            return None
+        held[rng.choice(members, count, replace=False, shuffle=False)] = True
+    return held

@@ -1,0 +1,153 @@
+"""A model with its optimizer: one training step, and that step replayed from a CUDA graph."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from fastfm import optim
+from fastfm.backends import backend_for
+from fastfm.train.examples import Examples
+from fastfm.train.network import is_table, lengthened, tables
+
+Moments = dict[tuple[str, str], dict[str, Tensor]]  # by optimizer and parameter name
+
+# With the learning rate that each starts from.
+OPTIMIZERS = {"adam": (optim.Adam, 1e-3), "adagrad": (optim.Adagrad, 0.02), "sgd": (optim.SGD, 0.5)}
+
+_WARM_UP_STEPS = 3
+_STEPS_FOR_A_GRAPH = 16
+
+
+def prefers_sparse(rows: int, width: int, lookups: int, device: torch.device) -> bool:
+    """Whether updating only the rows of a batch's `lookups` beats sweeping a `[rows, width]` table."""
+    # A GPU sweeps a table that fits its cache in less time than the sparse update's extra launches take.
+    return rows > lookups and (device.type == "cpu" or rows * width > 1 << 21)
+
+
+class Learner:
+    def __init__(
+        self, model: nn.Module, optimizer: str, learning_rate: float | None, l2: float, sparse: bool
+    ) -> None:
+        self.model, self.rule, self.l2, self.sparse = model, optimizer, l2, sparse
+        self.tables = tables(model)
+        for table in self.tables:
+            table.sparse = sparse
+        held = [table.weight for table in self.tables]
+        others = [each for each in model.parameters() if not is_table(model, each)]
+        groups = [
+            {"params": held, "weight_decay": l2 if sparse else 0.0},
+            {"params": [each for each in others if each.ndim > 1], "weight_decay": l2},
+            {"params": [each for each in others if each.ndim == 1], "weight_decay": 0.0},
+        ]
+        kind, default_rate = OPTIMIZERS[optimizer]
+        self.optimizer = kind(
+            [group for group in groups if group["params"]], lr=learning_rate or default_rate
+        )
+
+    def step(self, batch: Examples, batch_size: int) -> Tensor:
+        """Train on `batch`, and return its summed loss. Rows of a short last batch count no more than others."""
+        with torch.enable_grad():
+            loss = batch.total_loss(self.model(batch.ids))
+            (loss / batch_size).backward()
+        if self.l2 and not self.sparse:
+            self._decay_touched_rows(batch.ids)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss.detach()
+
+    @torch.no_grad()
+    def _decay_touched_rows(self, ids: Tensor) -> None:
+        """What a sparse update does, so that `l2` means the same whichever kind is faster."""
+        first = self.tables[0].weight
+        touched = first.new_zeros(len(first), 1).index_fill_(0, ids.flatten().long(), self.l2)
+        for table in self.tables:
+            assert table.weight.grad is not None
+            table.weight.grad.addcmul_(table.weight, touched)
+
+    def moments(self) -> Moments:
+        """The optimizer's state, for a later `resume`."""
+        return {(self.rule, name): self.optimizer.state[each] for name, each in self.model.named_parameters()}
+
+    def resume(self, moments: Moments) -> None:
+        """Go on from the same kind of optimizer's state, though the tables may have grown since."""
+        for name, parameter in self.model.named_parameters():
+            self.optimizer.state[parameter] = {
+                key: lengthened(value, len(parameter)) if value.ndim else value
+                for key, value in moments.get((self.rule, name), {}).items()
+            }
+
+    @contextmanager
+    def undoing_failure(self, rows: Tensor) -> Iterator[None]:
+        """On an error, put back all that steps which touch only these table `rows` have changed."""
+        kept = []
+        for parameter in self.model.parameters():
+            by_row = self.sparse and is_table(self.model, parameter)
+            for tensor in (parameter.detach(), *self.optimizer.state[parameter].values()):
+                where = rows if by_row and tensor.ndim else ...
+                kept.append((tensor, where, tensor[where].clone()))
+        try:
+            yield
+        except BaseException:
+            for tensor, where, before in kept:
+                tensor[where] = before
+            self.optimizer.zero_grad()
+            raise
+
+
+class Stepper:
+    """Steps on rows of `examples` with no wait for the device. `loss` gathers their summed losses there."""
+
+    def __init__(self, learner: Learner, examples: Examples, batch_size: int, steps: int) -> None:
+        self.learner, self.examples, self.batch_size = learner, examples, batch_size
+        device = examples.ids.device
+        self.loss = torch.zeros((), dtype=torch.float64, device=device)
+        self.wants_graph = (
+            device.type == "cuda"
+            and steps >= _STEPS_FOR_A_GRAPH
+            and backend_for(examples.ids) == "triton"
+            and not torch.are_deterministic_algorithms_enabled()
+        )
+        self.graph: torch.cuda.CUDAGraph | None = None
+        self._rows = torch.zeros(batch_size, dtype=torch.int64, device=device)  # what the graph reads
+        self._full_steps = 0
+
+    def __call__(self, rows: Tensor) -> None:
+        if not self.wants_graph or len(rows) != self.batch_size:
+            return self._run(rows)
+        self._full_steps += 1
+        if self._full_steps <= _WARM_UP_STEPS:  # these compile the kernels and make the optimizer's state
+            return self._run(rows)
+        if self.graph is None:
+            self.graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(
+                self.graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"
+            ):
+                self._run(self._rows)
+        self._rows.copy_(rows)
+        self.graph.replay()
+
+    def _run(self, rows: Tensor) -> None:
+        self.loss += self.learner.step(self.examples.take(rows), self.batch_size)
+
+
+@contextmanager
+def training_stream(device: torch.device) -> Iterator[None]:
+    """A graph cannot be captured on the default stream, and its warm-up belongs on the stream of its capture."""
+    if device.type != "cuda":
+        yield
+        return
+    outer, stream = torch.cuda.current_stream(device), _side_stream(device)
+    stream.wait_stream(outer)
+    try:
+        with torch.cuda.device(device), torch.cuda.stream(stream):
+            yield
+    finally:
+        stream.synchronize()
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # one for good, as each stream keeps memory of its own

@@ -1,0 +1,139 @@
+"""Epochs, early stopping and the progress bar."""
+
+import math
+import warnings
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from fastfm.train.examples import Examples, logits_of, metrics_of
+from fastfm.train.learner import Learner, Stepper, training_stream
+from fastfm.train.network import is_table, tables
+
+_STEPS_PER_LOOK = 128  # reading the loss waits for the device
+
+
+@dataclass(frozen=True)
+class Schedule:
+    batch_size: int
+    epochs: int
+    metric: str
+    eval_every: int | None
+    patience: int | None
+    verbose: bool | None
+
+
+class Run:
+    """Training on the `rows` of `examples`. Each evaluation adds an entry to `history`."""
+
+    def __init__(
+        self,
+        learner: Learner,
+        examples: Examples,
+        rows: Tensor,
+        validation: Examples | None,
+        schedule: Schedule,
+    ) -> None:
+        self.model, self.rows, self.validation, self.schedule = learner.model, rows, validation, schedule
+        batch_size = min(schedule.batch_size, len(rows))
+        self.steps_per_epoch = math.ceil(len(rows) / batch_size)
+        self.stepper = Stepper(learner, examples, batch_size, self.steps_per_epoch * schedule.epochs)
+        self.history: list[dict[str, float]] = []
+        self.steps = 0
+        self._best: tuple[int, dict[str, Tensor]] | None = None  # an index into history, and its weights
+        self._rows_since_entry = self._rows_unshown = 0
+
+    @property
+    def best_index(self) -> int:
+        """The entry of `history` whose weights the model ends with."""
+        return len(self.history) - 1 if self._best is None else self._best[0]
+
+    def fit(self, seed: int) -> None:
+        """Train, and end with the best weights even if Ctrl-C comes first."""
+        try:
+            self._train(seed)
+        except KeyboardInterrupt:
+            if not self.steps:
+                raise
+            kept = "latest" if self._best is None else "best"
+            warnings.warn(f"interrupted after {self.steps} steps; keeping the {kept} weights", stacklevel=3)
+        if self._best is not None:
+            self.model.load_state_dict(self._best[1])
+        self._check_weights(slice(None))
+
+    def fit_once(self, seed: int) -> None:
+        """Train a model that is already in use: on any error it is left as it was."""
+        touched = self.rows.new_zeros(tables(self.model)[0].num_embeddings, dtype=torch.bool)
+        touched[self.stepper.examples.ids] = True
+        rows = touched.nonzero()[:, 0]
+        with self.stepper.learner.undoing_failure(rows):
+            self._train(seed)
+            self._check_weights(rows)
+
+    def _train(self, seed: int) -> None:
+        schedule, device = self.schedule, self.rows.device
+        rng = torch.Generator(device).manual_seed(seed)
+        every, last = schedule.eval_every or self.steps_per_epoch, self.steps_per_epoch * schedule.epochs
+        hidden = None if schedule.verbose is None else not schedule.verbose
+        bar = tqdm(total=len(self.rows) * schedule.epochs, unit=" rows", unit_scale=True, disable=hidden)
+        with bar, training_stream(device):
+            for epoch in range(1, schedule.epochs + 1):
+                bar.set_description(f"epoch {epoch}", refresh=False)
+                order = self.rows[torch.randperm(len(self.rows), generator=rng, device=device)]
+                for rows in order.split(self.stepper.batch_size):
+                    self.stepper(rows)
+                    self.steps += 1
+                    self._rows_since_entry += len(rows)
+                    self._rows_unshown += len(rows)
+                    if self.steps % every == 0 or self.steps == last:
+                        self._evaluate(epoch)
+                        self._show(bar, self.history[-1]["loss"])
+                        if len(self.history) - 1 - self.best_index >= (schedule.patience or math.inf):
+                            return
+                    elif self.steps % _STEPS_PER_LOOK == 0:
+                        self._show(bar, self._mean_loss())
+
+    def _check_weights(self, rows: Tensor | slice) -> None:
+        """No loss has seen what the last step did to these table rows and the other parameters."""
+        weights = [each[rows] if is_table(self.model, each) else each for each in self.model.parameters()]
+        self._check_finite(logits_of(self.model, self.stepper.examples.ids[:256]), *weights)
+
+    def _check_finite(self, *tensors: Tensor) -> None:
+        if not all(math.isfinite(tensor.detach().sum()) for tensor in tensors):
+            raise FloatingPointError(
+                f"the loss turned NaN or infinite within {self.steps} steps; lower learning_rate or init_scale"
+            )
+
+    def _mean_loss(self) -> float:
+        self._check_finite(self.stepper.loss)
+        return float(self.stepper.loss) / self._rows_since_entry
+
+    def _evaluate(self, epoch: int) -> None:
+        entry = {"epoch": epoch, "step": self.steps, "loss": self._mean_loss()}
+        self.stepper.loss.zero_()
+        self._rows_since_entry = 0
+        if self.validation is not None:
+            logits = logits_of(self.model, self.validation.ids)
+            self._check_finite(logits)
+            entry |= metrics_of(logits, self.validation, self.schedule.metric)
+        self.history.append(entry)
+        stops_early = self.validation is not None and self.schedule.patience is not None
+        if stops_early and (self._best is None or _rank(entry) > _rank(self.history[self._best[0]])):
+            # One assignment, so that Ctrl-C cannot leave half of two states.
+            weights = {name: weight.clone() for name, weight in self.model.state_dict().items()}
+            self._best = len(self.history) - 1, weights
+
+    def _show(self, bar: tqdm, loss: float) -> None:
+        shown = {"loss": loss}
+        if self.history and self.validation is not None:
+            shown[self.schedule.metric] = self.history[-1][self.schedule.metric]
+        bar.set_postfix({name: f"{value:.4f}" for name, value in shown.items()}, refresh=False)
+        bar.update(self._rows_unshown)
+        self._rows_unshown = 0
+
+
+def _rank(entry: dict[str, float]) -> tuple[float, float]:
+    """The log loss breaks ties: the AUC can reach 1 long before the probabilities are any good."""
+    return entry.get("auc", 0.0), -entry["logloss"]

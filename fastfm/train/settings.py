@@ -1,0 +1,57 @@
+"""Checks on the classifier's parameters."""
+
+import math
+from numbers import Real
+from typing import Any
+
+import torch
+
+from fastfm.checks import as_int, check_choice
+from fastfm.train.hashing import check_buckets
+from fastfm.train.learner import OPTIMIZERS
+from fastfm.train.loop import Schedule
+from fastfm.train.network import INITS
+
+
+def check_settings(params: dict[str, Any]) -> Schedule:
+    """Check what `get_params` returned; `network.architecture` checks the model's own options."""
+    check_choice("optimizer", params["optimizer"], tuple(OPTIMIZERS))
+    check_choice("metric", params["metric"], ("auc", "logloss"))
+    check_choice("init", params["init"], INITS)
+    check_buckets(params["buckets"])
+    for name, minimum in (("dim", 1), ("bins", 2), ("batch_size", 1), ("epochs", 1)):
+        as_int(name, params[name], minimum)
+    for name in ("eval_every", "patience"):
+        if params[name] is not None:
+            as_int(name, params[name], 1)
+    _check_between("init_scale", params["init_scale"], math.inf)
+    _check_between("validation_fraction", params["validation_fraction"], 1)
+    if params["learning_rate"] is not None:
+        _check_between("learning_rate", params["learning_rate"], math.inf)
+    if params["l2"] != 0:
+        _check_between("l2", params["l2"], math.inf)
+    return Schedule(
+        int(params["batch_size"]),
+        *(params[name] for name in ("epochs", "metric", "eval_every", "patience", "verbose")),
+    )
+
+
+def _check_between(name: str, value: Any, limit: float) -> None:
+    if not isinstance(value, Real) or not 0 < float(value) < limit:
+        raise ValueError(f"{name} must be a number above 0 and below {limit}, got {value!r}")
+
+
+def numeric_names(numeric: Any, columns: Any) -> list[str]:
+    given = [] if numeric is None else [numeric] if isinstance(numeric, (str, int)) else numeric
+    names = [str(name) for name in given]
+    absent = [name for name in names if name not in columns]
+    if absent:
+        raise ValueError(f"numeric names columns that X lacks: {absent}")
+    return names
+
+
+def choose_device(device: torch.device | str | None) -> torch.device:
+    chosen = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
+    if chosen.type == "cuda" and not torch.cuda.is_available():
+        raise ValueError(f"device is {device!r}, but torch sees no GPU; leave it None to use what is there")
+    return chosen

@@ -1,0 +1,70 @@
+"""The model file: safetensors, with JSON and a checksum in its metadata. docs/classifier.md has the format."""
+
+import json
+import os
+import uuid
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+FORMAT = "fastfm.CTRClassifier"
+VERSION = 1
+
+
+def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:
+    crc = zlib.crc32(text.encode())
+    for name, array in sorted(arrays.items()):
+        little = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
+        heading = f"{name} {little.dtype.str} {','.join(map(str, array.shape))}"
+        crc = zlib.crc32(little.data, zlib.crc32(heading.encode(), crc))
+    return f"{crc:08x}"
+
+
+def write(path: str | os.PathLike, description: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+    """Replace `path` whole, or leave it as it was."""
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot save {path}: there is no folder {target.parent}")
+    text = json.dumps(description, allow_nan=False)
+    metadata = {"format": FORMAT, "version": str(VERSION), "json": text, "crc32": _checksum(text, arrays)}
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        draft.touch()
+        mode = (target if target.exists() else draft).stat().st_mode  # safetensors would choose its own
+        draft.chmod(0o600)
+        save_file(arrays, draft, metadata)
+        with draft.open("r+b") as file:
+            os.fsync(file)
+        draft.chmod(mode)
+        draft.replace(target)
+    except SafetensorError as error:
+        raise OSError(f"cannot save {path}: {error}") from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read(path: str | os.PathLike) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    try:
+        with safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            _check_format(path, metadata)
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+    except SafetensorError as error:
+        raise ValueError(f"{path} is damaged, or is not a safetensors file: {error}") from error
+    if metadata.get("crc32") != _checksum(metadata.get("json", ""), arrays):
+        raise ValueError(f"{path} is damaged: its contents do not match its checksum")
+    return json.loads(metadata["json"]), arrays
+
+
+def _check_format(path: str | os.PathLike, metadata: dict[str, str]) -> None:
+    version = metadata.get("version", "")
+    if metadata.get("format") != FORMAT or not version.isdecimal():
+        raise ValueError(f"{path} is damaged, or was not written by CTRClassifier.save")
+    if int(version) > VERSION:
+        raise ValueError(
+            f"{path} has the newer format {version}, and this fastfm reads up to {VERSION}: upgrade fastfm"
+        )
