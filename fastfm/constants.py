@@ -1,6 +1,8 @@
 """Small index tables that stay on a device between calls."""
 
-from collections.abc import Sequence
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -25,3 +27,23 @@ def in_use(constant: Tensor) -> Tensor:
     if constant.is_cuda and torch.cuda.is_current_stream_capturing():
         _captured[id(constant)] = constant
     return constant
+
+
+def index_tables(
+    build: Callable[..., Sequence[Sequence[int]]], arguments: tuple[Hashable, ...], device: torch.device
+) -> Sequence[Tensor]:
+    """Each list of `build(*arguments)` as an int64 tensor: cached, or a constant of the graph being traced."""
+    if torch.compiler.is_compiling():
+        return [torch.tensor(each, dtype=torch.int64, device=device) for each in build(*arguments)]
+    tables = _cached_tables(build, arguments, device)
+    in_use(tables[0])  # all are views of one allocation
+    return tables
+
+
+@functools.lru_cache(maxsize=1024)
+def _cached_tables(
+    build: Callable[..., Sequence[Sequence[int]]], arguments: tuple[Hashable, ...], device: torch.device
+) -> Sequence[Tensor]:
+    lists = build(*arguments)
+    with torch.inference_mode(False):
+        return upload(list(itertools.chain(*lists)), device).split_with_sizes([len(each) for each in lists])

@@ -1,17 +1,26 @@
 """A lookup's embeddings as a tensor."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
-from fastfm.rows import EVERY_SAMPLE, read
+from fastfm.gather import Lookup
+from fastfm.pieces import pieces
+from fastfm.rows import part, read, sample_size
+from fastfm.scatter import RowGradients
 
 
-def evaluate(x, options):
+def evaluate(x: Tensor, options: tuple) -> Tensor:
     return x
 
 
-def forward(outputs, x, options):
-    outputs[0].copy_(read(x))
+def forward(outputs: Sequence[Tensor], x: Lookup, options: tuple) -> None:
+    for samples in pieces(x.shape[0], sample_size(x), x.device):
+        part(outputs[0], samples).copy_(read(x, samples))
 
 
-def backward(grad: Tensor, outputs, gradients, x, options):
-    gradients[0].add(EVERY_SAMPLE, grad.clone())
+def backward(
+    grad: Tensor, outputs: Sequence[Tensor], gradients: Sequence[RowGradients], x: Lookup, options: tuple
+) -> None:
+    for samples in pieces(x.shape[0], sample_size(x), x.device):
+        gradients[0].add(samples, part(grad, samples), borrowed=True)

@@ -1,41 +1,58 @@
-"""The field-aware factorization machine."""
+"""The field-aware factorization machine, a piece of the batch at a time."""
 
-import math
+from collections.abc import Sequence
+from typing import Any
 
-import torch
+from torch import Tensor
 
 from fastfm.fallback.linear import first_order_backward, with_first_order
+from fastfm.fallback.pairs import pairs_of, symmetric
+from fastfm.gather import Lookup, Source
+from fastfm.options import FFMOptions
 from fastfm.pieces import pieces
-from fastfm.rows import EVERY_SAMPLE, read
+from fastfm.rows import EVERY_SAMPLE, part, read, sample_size, spread
 from fastfm.scatter import deliver
 
 
-def _rows(x, samples):
+def _cells(x: Source, samples: slice) -> Tensor:
+    """`[b, F * F, D]`."""
     rows = read(x, samples)
     fields = rows.shape[1]
-    rows = rows if rows.ndim == 4 else rows.unflatten(2, (fields, rows.shape[2] // max(fields, 1)))
-    return rows, *torch.triu_indices(fields, fields, 1, device=rows.device)
+    dim = rows.shape[3] if rows.ndim == 4 else rows.shape[2] // max(fields, 1)
+    return rows.reshape(rows.shape[0], fields * fields, dim)
 
 
-def evaluate(x, linear, options, samples=EVERY_SAMPLE):
-    rows, i, j = _rows(x, samples)
-    products = rows[:, i, j] * rows[:, j, i]
+def evaluate(x: Source, linear: Source | None, options: FFMOptions, samples: slice = EVERY_SAMPLE) -> Tensor:
+    cells, pairs = _cells(x, samples), pairs_of(x.shape[1], x.device)
+    products = cells.index_select(1, pairs.cells) * cells.index_select(1, pairs.mirrored)
     if options.reduce == "all":
         return with_first_order(products.sum((1, 2)), linear, samples)
     return products.sum(2) if options.reduce == "pair" else products
 
 
-def forward(outputs, x, linear, options):
-    for samples in pieces(x.shape[0], math.prod(x.shape[1:]), x.device):
-        outputs[0][samples] = evaluate(x, linear, options, samples)
+def forward(outputs: Sequence[Tensor], x: Source, linear: Lookup | None, options: FFMOptions) -> None:
+    for samples in pieces(x.shape[0], sample_size(x), x.device):
+        part(outputs[0], samples).copy_(evaluate(x, linear, options, samples))
 
 
-def backward(grad, outputs, gradients, x, linear, options):
-    first_order_backward(grad, gradients[1])
-    grad = grad[(..., *(None,) * (3 - grad.ndim))]
-    for samples in pieces(x.shape[0], math.prod(x.shape[1:]), x.device):
-        rows, i, j = _rows(x, samples)
-        of_rows = rows.new_zeros(rows.shape)
-        of_rows[:, i, j] = rows[:, j, i] * grad[samples]
-        of_rows[:, j, i] = rows[:, i, j] * grad[samples]
-        deliver(gradients[0], samples, of_rows.view(len(rows), *x.shape[1:]))
+def backward(
+    grad: Tensor,
+    outputs: Sequence[Tensor],
+    gradients: Sequence[Any],
+    x: Source,
+    linear: Lookup | None,
+    options: FFMOptions,
+) -> None:
+    of_x, of_linear = gradients
+    first_order_backward(grad, of_linear)
+    if of_x is None:
+        return
+    batch, fields, *row = x.shape
+    pairs = pairs_of(fields, x.device)
+    for samples in pieces(batch, sample_size(x), x.device):
+        scale = read(grad, samples)
+        if options.reduce != "all":
+            scale = symmetric(scale, pairs, fields).flatten(1, 2)
+        partners = _cells(x, samples).index_select(1, pairs.transposed)
+        partners.mul_(spread(scale, partners))[:, :: fields + 1].zero_()
+        deliver(of_x, samples, partners.view(partners.shape[0], fields, *row))

@@ -1,17 +1,29 @@
-"""k-max pooling."""
+"""k-max pooling of `[outer, length, inner]`."""
 
-from fastfm.fallback.selection import select
+from collections.abc import Sequence
 
+from torch import Tensor
 
-def evaluate(x, options):
-    return x.gather(1, select(x, *options, 1))
-
-
-def forward(outputs, x, options):
-    positions = select(x, *options, 1)
-    for output, result in zip(outputs, (x.gather(1, positions), positions), strict=False):
-        output.copy_(result)
+from fastfm.fallback.selection import select, top_values, unselect
+from fastfm.options import PoolOptions
+from fastfm.pieces import pieces
+from fastfm.rows import part, sample_size
 
 
-def backward(grad, outputs, gradients, x, options):
-    gradients[0].zero_().scatter_(1, outputs[1].long(), grad)
+def evaluate(x: Tensor, options: PoolOptions) -> Tensor:
+    return top_values(x, options.k, options.by_position, 1)
+
+
+def forward(outputs: Sequence[Tensor], x: Tensor, options: PoolOptions) -> None:
+    values, *saved = outputs
+    # The CPU's selection divides a piece further by itself.
+    for samples in pieces(x.shape[0], sample_size(x) // (16 if x.is_cpu else 1), x.device):
+        positions = part(saved[0], samples) if saved else None
+        select(part(x, samples), part(values, samples), positions, options.by_position)
+
+
+def backward(
+    grad: Tensor, outputs: Sequence[Tensor], gradients: Sequence[Tensor], x: Tensor, options: PoolOptions
+) -> None:
+    for samples in pieces(x.shape[0], sample_size(x), x.device):
+        unselect(part(grad, samples), part(outputs[1], samples), part(gradients[0], samples).zero_())

@@ -2,15 +2,15 @@
 
 from torch import Tensor
 
-from fastfm.gather import Lookup
+from fastfm.gather import Source
 from fastfm.rows import EVERY_SAMPLE, read
 from fastfm.scatter import RowGradients
 
 
-def with_first_order(result: Tensor, linear: Lookup | Tensor | None, samples: slice = EVERY_SAMPLE) -> Tensor:
+def with_first_order(result: Tensor, linear: Source | None, samples: slice = EVERY_SAMPLE) -> Tensor:
     return result if linear is None else result + read(linear, samples).sum((1, 2))
 
 
 def first_order_backward(grad: Tensor, target: RowGradients | None) -> None:
     if target is not None:
-        target.add(EVERY_SAMPLE, grad[:, None, None].expand(target.x.shape))
+        target.add(EVERY_SAMPLE, grad[:, None, None].expand(target.x.shape), borrowed=True)
