@@ -49,7 +49,12 @@ def check_companion(name: str, value: Any, shape: tuple[int, ...], dtype: torch.
 
 
 def is_autocasting(device: torch.device) -> bool:
-    return device.type != "meta" and torch.is_autocast_enabled(device.type)
+    # The first test costs a tenth of the others.
+    return (
+        torch._C._is_any_autocast_enabled()
+        and device.type != "meta"
+        and torch.is_autocast_enabled(device.type)
+    )
 
 
 def autocast_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:

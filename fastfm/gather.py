@@ -1,6 +1,6 @@
-"""The lookup: a gather that has not run yet. Its options are checked here and nowhere else."""
+"""The lookup: a gather that has not run yet. Its arguments are checked here and in `planning`, nowhere else."""
 
-import functools
+import ast
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -8,14 +8,17 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
-from fastfm.checks import as_int, check_choice, check_float_tensor, describe
-from fastfm.layout import NO_PADDING, NO_ROW, Field, Layout, Options
+from fastfm.checks import as_int, check_float_tensor, describe
+from fastfm.layout import Layout
+from fastfm.planning import cached_layout, plan_layout
 
 Table: TypeAlias = Tensor | nn.Embedding
 Tables: TypeAlias = Table | Sequence[Table] | nn.ModuleList | nn.ParameterList
 
 _ID_DTYPES = frozenset(getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64))
+_PLAIN_TYPES = {int, str, type(None)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +56,35 @@ class Lookup:
 Source: TypeAlias = Tensor | Lookup
 
 
+def _flatten(x: Lookup) -> tuple[list, tuple]:
+    return [x.ids, x.values, x.tables], x.layout.recipe
+
+
+def _flatten_with_keys(x: Lookup) -> tuple[list, tuple]:
+    return [
+        (pytree.GetAttrKey(name), getattr(x, name)) for name in ("ids", "values", "tables")
+    ], x.layout.recipe
+
+
+def _unflatten(parts: Iterable, recipe: tuple) -> Lookup:
+    ids, values, tables = parts
+    return Lookup(
+        ids, values, tables, (plan_layout if torch.compiler.is_compiling() else cached_layout)(*recipe)
+    )
+
+
+# So that torch.export, DDP, FSDP and checkpointing find the tensors in a lookup.
+pytree.register_pytree_node(
+    Lookup,
+    _flatten,
+    _unflatten,
+    flatten_with_keys_fn=_flatten_with_keys,
+    serialized_type_name="fastfm.Lookup",
+    to_dumpable_context=repr,
+    from_dumpable_context=ast.literal_eval,
+)
+
+
 def lookup(
     ids: Tensor,
     table: Tables,
@@ -86,7 +118,14 @@ def lookup(
         check_float_tensor("values", values)
         if values.shape != ids.shape:
             raise ValueError(f"values must have ids' shape, {list(ids.shape)}, got {list(values.shape)}")
-    options = (_plain(field_sizes), _plain(padding_idx), _plain(bag_sizes), _plain(pool), sparse, by_partner)
+    options = (
+        None if field_sizes is None else _plain("field_sizes", field_sizes),
+        None if padding_idx is None else _plain("padding_idx", padding_idx),
+        None if bag_sizes is None else _plain("bag_sizes", bag_sizes),
+        _plain("pool", pool),
+        sparse,
+        by_partner,
+    )
     return _bind("table", ids, values, table, options)
 
 
@@ -124,22 +163,35 @@ def first_order(x: Source, linear: Tables | Lookup | None) -> Lookup | None:
     return linear
 
 
-def _plain(option: Any) -> Any:
-    """Lists, arrays and tensors as tuples of Python values."""
-    if option is None or isinstance(option, (tuple, int, str)):
+def _plain(name: str, option: Any) -> Any:
+    """An option as Python values or a tuple of them, fit for a cache key: there 1, 1.0 and True are one."""
+    if type(option) in _PLAIN_TYPES:
         return option
-    if hasattr(option, "tolist"):
-        option = option.tolist()
-    return tuple(option) if isinstance(option, Iterable) else option
+    if not isinstance(option, (tuple, list)):
+        option = option.tolist() if hasattr(option, "tolist") else option
+        if isinstance(option, str) or not isinstance(option, Iterable):
+            return _plain_entry(name, option)
+    entries = tuple(option)
+    if set(map(type, entries)) <= _PLAIN_TYPES:
+        return entries
+    return tuple(_plain_entry(f"each of {name}", entry) for entry in entries)
+
+
+def _plain_entry(name: str, entry: Any) -> Any:
+    if entry is None:
+        return None
+    return str(entry) if isinstance(entry, str) or name.endswith("pool") else as_int(name, entry)
 
 
 def _bind(name: str, ids: Tensor, values: Tensor | None, table: Any, options: tuple) -> Lookup:
     slots = None
-    if isinstance(table, (Tensor, nn.Embedding)):
-        weight, spec = _open_table(name, table)
-        weights, specs = [weight], [spec]
+    if isinstance(table, (nn.Embedding, Tensor)):
+        weights, specs = _open_tables(name, (table,))
     elif isinstance(table, (list, tuple, nn.ModuleList, nn.ParameterList)):
-        weights, specs, slots = _open_tables(name, table, share=not options[-1])
+        weights, specs = _open_tables(name, table)
+        slots = tuple(range(len(weights)))
+        if not options[-1] and len(set(map(id, weights))) < len(weights):
+            weights, specs, slots = _without_repeats(weights, specs)
     else:
         raise TypeError(
             f"{name} must be a tensor, an nn.Embedding or a sequence of them, got {describe(table)}"
@@ -153,142 +205,48 @@ def _bind(name: str, ids: Tensor, values: Tensor | None, table: Any, options: tu
     return Lookup(ids, values, tuple(weights), layout)
 
 
-def _open_table(name: str, table: Any) -> tuple[Tensor, tuple]:
-    """A table's tensor, and its (shape, frozen row, sparse)."""
-    frozen, sparse = None, False
-    if isinstance(table, nn.Embedding):
-        if table.max_norm is not None or table.scale_grad_by_freq:
-            raise ValueError(
-                f"{name} must be an nn.Embedding without max_norm or scale_grad_by_freq, got {table}"
-            )
-        table, frozen, sparse = table.weight, table.padding_idx, table.sparse
-    check_float_tensor(name, table)
-    return table, (table.shape, frozen, sparse)
-
-
-def _open_tables(name: str, tables: Any, share: bool) -> tuple[list[Tensor], list[tuple], tuple[int, ...]]:
-    """The distinct tables, and which of them each entry is."""
+def _open_tables(name: str, tables: Iterable[Any]) -> tuple[list[Tensor], list[tuple]]:
+    """Each table's tensor, and its (shape, frozen row, sparse). This loop is most of a lookup's cost."""
     weights: list[Tensor] = []
-    specs, slots = [], []
-    seen: dict[tuple, int] = {}
-    for position, table in enumerate(tables):
-        weight, spec = _open_table(name, table)
-        slot = seen.setdefault((id(weight) if share else position, *spec[1:]), len(weights))
-        if slot == len(weights):
-            weights.append(weight)
-            specs.append(spec)
-        if weight.dtype != weights[0].dtype:
-            raise TypeError(f"every {name} must have one dtype, got {weights[0].dtype} and {weight.dtype}")
-        slots.append(slot)
-    return weights, specs, tuple(slots)
+    specs = []
+    dtype = None
+    for table in tables:
+        weight, frozen, sparse = table, None, False
+        if isinstance(table, nn.Embedding):
+            if table.max_norm is not None or table.scale_grad_by_freq:
+                raise ValueError(
+                    f"{name} must be an nn.Embedding without max_norm or scale_grad_by_freq, got {table}"
+                )
+            # `table.weight` alone takes as long as the rest of the loop.
+            weight, frozen, sparse = table._parameters.get("weight"), table.padding_idx, table.sparse
+            if weight is None:
+                weight = _computed_weight(name, table)
+        if dtype is None or getattr(weight, "dtype", None) != dtype:
+            check_float_tensor(name, weight)
+            if dtype is not None:
+                raise TypeError(f"every {name} must have one dtype, got {dtype} and {weight.dtype}")
+            dtype = weight.dtype
+        weights.append(weight)
+        specs.append((weight.shape, frozen, sparse))
+    return weights, specs
 
 
-def plan_layout(name: str, columns: int, specs: tuple, slots: tuple[int, ...] | None, given: tuple) -> Layout:
-    """Check the options against the tables, and resolve them field by field."""
-    options = _checked_options(Options(*given))
-    widths = (1,) * columns if options.bag_sizes is None else options.bag_sizes
-    if sum(widths) != columns:
-        raise ValueError(f"bag_sizes must add up to ids' {columns} columns, got {sum(widths)}")
-    count = len(widths)
-    if slots is not None and (len(slots) != count or not slots):
-        raise ValueError(f"{name} must be one table, or one for each of {count} fields, got {len(slots)}")
-    row = _row_shape(name, specs)
-    if options.by_partner:
-        if slots is None or len(row) != 1 or any(spec[:2] != specs[0][:2] for spec in specs):
-            raise ValueError(
-                f"by_partner needs {count} tables of one shape [V, D] and one padding_idx, "
-                f"got shapes {[list(spec[0]) for spec in specs]}"
-            )
-        row, slots = (count, *row), None
-
-    rows = tuple(spec[0][0] for spec in specs)
-    offsets, sizes = _field_ranges(name, options.field_sizes, rows, slots, count)
-    paddings = _per_field("padding_idx", options.padding_idx, count)
-    pools = _per_field("pool", options.pool, count)
-    fields, start = [], 0
-    for f in range(count):
-        slot = 0 if slots is None else slots[f]
-        padding = NO_PADDING if paddings[f] is None else paddings[f]
-        frozen = NO_ROW if specs[slot][1] is None else specs[slot][1]
-        fields.append(
-            Field(slot, offsets[f], sizes[f], padding, frozen, start, widths[f], pools[f] == "mean")
+def _computed_weight(name: str, table: nn.Embedding) -> Tensor:
+    if table._forward_pre_hooks:
+        raise ValueError(
+            f"{name}'s weight is computed by a forward hook, as in torch.nn.utils.prune, which a lookup "
+            "does not run; use torch.nn.utils.parametrize, or pass the computed tensor"
         )
-        start += widths[f]
-    return Layout(
-        recipe=(
-            name,
-            columns,
-            tuple((tuple(spec[0]), *spec[1:]) for spec in specs),
-            tuple(range(count)) if options.by_partner else slots,
-            tuple(options),
-        ),
-        options=options,
-        fields=tuple(fields),
-        shape=(count, *row),
-        table_rows=rows,
-        sparse=tuple(spec[2] if options.sparse is None else options.sparse for spec in specs),
-        has_padding=any(field.padding != NO_PADDING for field in fields),
-        has_frozen=any(field.frozen != NO_ROW for field in fields),
-        has_bags=any(width != 1 for width in widths),
-    )
+    return table.weight
 
 
-cached_layout = functools.lru_cache(maxsize=1024)(plan_layout)
-
-
-def _checked_options(options: Options) -> Options:
-    def sizes(name: str, given: Any) -> tuple[int, ...] | None:
-        if given is not None and not isinstance(given, tuple):
-            raise TypeError(f"{name} must be a sequence of ints, one per field, got {given!r}")
-        return None if given is None else tuple(as_int(f"each of {name}", n, 1) for n in given)
-
-    def padding(given: Any) -> Any:
-        if isinstance(given, tuple):
-            return tuple(padding(each) for each in given)
-        return None if given is None else as_int("padding_idx", given)
-
-    for pool in options.pool if isinstance(options.pool, tuple) else (options.pool,):
-        check_choice("pool", pool, ("sum", "mean"))
-    check_choice("sparse", options.sparse, (None, False, True))
-    check_choice("by_partner", options.by_partner, (False, True))
-    return Options(
-        sizes("field_sizes", options.field_sizes),
-        padding(options.padding_idx),
-        sizes("bag_sizes", options.bag_sizes),
-        *options[3:],
-    )
-
-
-def _row_shape(name: str, specs: tuple) -> tuple[int, ...]:
-    shapes = [tuple(spec[0]) for spec in specs]
-    if any(not 1 <= len(shape) <= 3 for shape in shapes):
-        raise ValueError(f"{name} must be [V, D], got shapes {shapes}")
-    rows = [shape[1:] or (1,) for shape in shapes]
-    if any(row != rows[0] for row in rows):
-        raise ValueError(f"every {name} must have rows of one width, got shapes {shapes}")
-    return rows[0]
-
-
-def _field_ranges(
-    name: str, field_sizes: Any, rows: tuple[int, ...], slots: tuple[int, ...] | None, count: int
-) -> tuple[list[int], tuple[int, ...]]:
-    """Each field's first table row, and its number of ids."""
-    available = (rows[0],) * count if slots is None else tuple(rows[slot] for slot in slots)
-    if field_sizes is None:
-        return [0] * count, available
-    sizes = _per_field("field_sizes", field_sizes, count)
-    if slots is not None:
-        if sizes != available:
-            raise ValueError(f"field_sizes must match each {name}'s rows, {available}, got {sizes}")
-        return [0] * count, sizes
-    if sum(sizes) > rows[0]:
-        raise ValueError(f"field_sizes add up to {sum(sizes)}, but {name} has {rows[0]} rows")
-    return [sum(sizes[:f]) for f in range(count)], sizes
-
-
-def _per_field(name: str, option: Any, count: int) -> tuple:
-    if not isinstance(option, tuple):
-        return (option,) * count
-    if len(option) != count:
-        raise ValueError(f"{name} must have an entry for each of {count} fields, got {len(option)}")
-    return option
+def _without_repeats(weights: list[Tensor], specs: list[tuple]) -> tuple[list, list, tuple[int, ...]]:
+    """The distinct tables, their specs, and which of them each entry is."""
+    keys = [(id(weight), *spec[1:]) for weight, spec in zip(weights, specs, strict=True)]
+    slots: dict[tuple, int] = {}
+    firsts = []
+    for position, key in enumerate(keys):
+        if key not in slots:
+            slots[key] = len(firsts)
+            firsts.append(position)
+    return [weights[at] for at in firsts], [specs[at] for at in firsts], tuple(slots[key] for key in keys)

@@ -33,7 +33,7 @@ class Options(NamedTuple):
 class Layout:
     """Built once per distinct lookup, so caches on the per-call path key on its identity."""
 
-    recipe: tuple  # the plain values that `gather.plan_layout` rebuilds this from
+    recipe: tuple  # the plain values that `planning.plan_layout` rebuilds this from
     options: Options
     fields: tuple[Field, ...]
     shape: tuple[int, ...]  # of one sample's embeddings: [F, D], or [F, F, D]
@@ -42,3 +42,9 @@ class Layout:
     has_padding: bool
     has_frozen: bool
     has_bags: bool
+
+    def __reduce__(self) -> tuple:
+        """A copy or an unpickled layout is the cached one, so that those caches still hit."""
+        from fastfm.planning import cached_layout  # which imports this module
+
+        return cached_layout, self.recipe

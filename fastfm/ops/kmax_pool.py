@@ -51,8 +51,11 @@ def kmax_pool(x: Source, k: int, dim: int, *, order: str = "value") -> Tensor:
     dim = as_int("dim", dim)
     if not -x.ndim <= dim < x.ndim:
         raise ValueError(f"dim must be an axis of x, which has shape {list(x.shape)}, got {dim}")
-    before, (length, *after) = x.shape[: dim % x.ndim], x.shape[dim % x.ndim :]
+    shape, dim = x.shape, dim % x.ndim
+    before, length, after = shape[:dim], shape[dim], shape[dim + 1 :]
     options = PoolOptions(*check_selection(k, length, order))
+    if len(before) == len(after) == 1:
+        return _OP((x,), options, x.dtype)
     columns = x.reshape(math.prod(before), length, math.prod(after))
     return _OP((columns,), options, x.dtype).view(*before, options.k, *after)
 

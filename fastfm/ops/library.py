@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fastfm.gather import Lookup, cached_layout
+from fastfm.gather import Lookup
+from fastfm.layout import Layout, Options
 from fastfm.ops.operands import Gradient, Operand, Structure, new_gradients, unflatten, wishes
+from fastfm.planning import cached_layout
 from fastfm.scatter import RowGradients, split_dense
 
 if TYPE_CHECKING:
@@ -25,9 +27,12 @@ def encode(structure: Structure, options: tuple) -> str:
 @functools.lru_cache(maxsize=1024)
 def _decode(text: str) -> tuple[Structure, tuple]:
     plain, options = ast.literal_eval(text)
-    return [
-        (cached_layout(*entry[0]), entry[1]) if isinstance(entry, tuple) else entry for entry in plain
-    ], options
+    return [(_densely(entry[0]), entry[1]) if isinstance(entry, tuple) else entry for entry in plain], options
+
+
+def _densely(recipe: tuple) -> Layout:
+    """A registered op returns dense gradients only. Where sparse ones matter, `Op` does not come here."""
+    return cached_layout(*recipe[:-1], tuple(Options(*recipe[-1])._replace(sparse=False)))
 
 
 def _buffers(gradients: list[Gradient]) -> list[Tensor]:

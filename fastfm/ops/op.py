@@ -27,6 +27,7 @@ from fastfm.ops.operands import Gradient, Operand, Structure, flatten, new_gradi
 from fastfm.scatter import RowGradients, split_dense
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_TRACERS = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
 _SHARDED = (
     "{} is sharded or freed by FSDP, and fastfm needs it whole: "
     "shard the module that holds both the lookup and the op, not the embedding alone"
@@ -62,13 +63,16 @@ class Op:
     ) -> None:
         self.name, self.operands, self.options = name, operands, options
         self.allocate, self.evaluate, self.rereads_result = allocate, evaluate, rereads_result
-        self.function: Any = type(name.title().replace("_", ""), (_Function,), {})
+        function: Any = type(name.title().replace("_", ""), (_Function,), {})
+        # Function.apply is a Python wrapper around this, for torch.func alone.
+        self.apply = super(torch.autograd.Function, function).apply
         self.traceable = register(self)
 
     def __call__(self, operands: tuple[Operand, ...], options: tuple, dtype: torch.dtype) -> Tensor:
         tensors, structure = flatten(operands)
         backend = backend_for(tensors[0])
         if torch.compiler.is_compiling():
+            self._check_devices(operands, tensors)
             if torch.compiler.is_exporting():
                 dense = [rows.read(x) if isinstance(x, Lookup) else x for x in operands]
                 return self.evaluate(*dense, options).to(dtype)
@@ -76,14 +80,17 @@ class Op:
                 any(x.layout.sparse) for x in operands if isinstance(x, Lookup)
             ):
                 # Inductor cannot return a sparse gradient.
-                return torch.compiler.disable(self.__call__)(operands, options, dtype)
-            self._check_devices(operands, tensors)
+                return self.uncompiled(operands, options, dtype)
             return self.traceable(tensors, structure, options, dtype, backend)
-        if not self._are_real(operands, tensors):
+        if not _are_ordinary(tensors) and self._needs_dispatcher(operands, tensors):
             return self.traceable(tensors, structure, options, dtype, backend)
         if torch.is_grad_enabled():
-            return self.function.apply((self, operands, structure, options, dtype, backend), *tensors)
+            return self.apply((self, operands, structure, options, dtype, backend), *tensors)
         return self.forward(operands, options, dtype, backend, False)[0]
+
+    @torch._disable_dynamo  # torch.compiler.disable, without importing the compiler until it is called
+    def uncompiled(self, operands: tuple[Operand, ...], options: tuple, dtype: torch.dtype) -> Tensor:
+        return self(operands, options, dtype)
 
     def forward(
         self, operands: Sequence[Any], options: tuple, dtype: torch.dtype, backend: str, saving: bool
@@ -131,20 +138,30 @@ class Op:
                 "use the op of the same name in fastfm.reference"
             )
 
-    def _are_real(self, operands: Sequence[Operand], tensors: list[Tensor]) -> bool:
-        """False for meta and fake tensors. Raises on tensors that no kernel may read."""
+    def _needs_dispatcher(self, operands: Sequence[Operand], tensors: list[Tensor]) -> bool:
+        """True for meta, fake and wrapper tensors, and under a tracer. Raises on what no kernel may read."""
+        if torch._C._are_functorch_transforms_active():
+            raise RuntimeError(
+                "fastfm's fused ops do not run under torch.func transforms; "
+                "use the op of the same name in fastfm.reference"
+            )
+        if torch.jit.is_tracing():
+            raise RuntimeError(
+                "torch.jit.trace cannot record fastfm's kernels; "
+                "use torch.export.export, or torch.onnx.export with dynamo=True"
+            )
         self._check_devices(operands, tensors)
-        real = not tensors[0].is_meta
+        needed = tensors[0].is_meta or any(torch._C._get_dispatch_mode(key) is not None for key in _TRACERS)
         for tensor in tensors:
-            if type(tensor) not in _PLAIN_TYPES:
-                if hasattr(tensor, "device_mesh"):
-                    raise ValueError(_SHARDED.format(self._name_of(tensor, operands)))
-                real = False
-            elif tensor.layout != torch.strided:
+            if hasattr(tensor, "device_mesh"):
+                raise ValueError(_SHARDED.format(self._name_of(tensor, operands)))
+            if tensor.layout != torch.strided:
                 raise TypeError(f"{self._name_of(tensor, operands)} must be strided, got {tensor.layout}")
+            if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+                needed = True
             elif not tensor.untyped_storage().nbytes() and tensor.numel():
                 raise ValueError(_SHARDED.format(self._name_of(tensor, operands)))
-        return real
+        return needed
 
     def _check_devices(self, operands: Sequence[Operand], tensors: list[Tensor]) -> None:
         device = tensors[0].device
@@ -165,6 +182,22 @@ class Op:
             elif operand is tensor:
                 break
         return name
+
+
+def _are_ordinary(tensors: list[Tensor]) -> bool:
+    """The quick test that nearly every call passes: plain tensors with memory, on one device, untraced."""
+    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
+        return False
+    device, strided = tensors[0].device, torch.strided
+    for tensor in tensors:
+        if (
+            type(tensor) not in _PLAIN_TYPES
+            or tensor.device != device
+            or tensor.layout is not strided
+            or not tensor.untyped_storage().nbytes()
+        ):
+            return False
+    return not (tensors[0].is_meta or torch._C._is_tracing())
 
 
 def _run(function: Callable[..., None], like: Tensor, *arguments: Any) -> None:
