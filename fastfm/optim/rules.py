@@ -40,8 +40,8 @@ class SGD(Optimizer):
         super()._check_sparse(group, param, grad)
         if group["momentum"]:
             raise ValueError(
-                f"momentum must be 0 for a table with sparse gradients, got {group['momentum']}: it would move "
-                "rows that the batch does not touch. Give the tables a parameter group with momentum=0"
+                f"momentum must be 0 for a table with sparse gradients, got {group['momentum']}: "
+                "it would move untouched rows. Give the tables a parameter group with momentum=0"
             )
 
     def _moments(self, group: Group) -> tuple[str, ...]:
