@@ -10,9 +10,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.harness import OURS, ZEROING, Contest
-from benchmarks.journal import append_row, this_machine
-from benchmarks.workloads import ON_GPU
+from benchmarks.harness import Contest
+from benchmarks.journal import Journal
+from benchmarks.verdict import NAIVE, ZEROING
+from benchmarks.workloads import DEVICE, ON_GPU
+from fastfm.selfcheck.machine import device_name, versions
+
+DEVICE_LOST = 70  # the exit status on which gpu.sh starts a new process
 
 
 def pytest_addoption(parser):
@@ -23,29 +27,53 @@ def pytest_addoption(parser):
     )
     group.addoption("--results", type=Path, help="JSON file for benchmarks.report, added to after each case")
 
+    group.addoption("--resume", action="store_true", help="skip the cases that --results has seen start")
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "untuned: a shape that nothing was tuned to")
 
 
+@pytest.fixture(scope="session")
+def journal(pytestconfig):
+    path = pytestconfig.getoption("results")
+    return Journal(path) if path and not hasattr(pytestconfig, "workerinput") else None
+
+
 @pytest.fixture(autouse=True)
-def clean_slate():
+def clean_slate(request, journal):
+    if journal:
+        if request.config.getoption("resume") and journal.has_started(request.node.nodeid):
+            pytest.skip("started before")
+        journal.start(request.node.nodeid)
     torch.manual_seed(0)
     torch.compiler.reset()  # past its recompile limit, dynamo would run a compiled peer eagerly
     yield
     gc.collect()
     if ON_GPU:
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError as error:
+            if not hasattr(request.config, "workerinput"):  # under -n, that would stop every worker
+                pytest.exit(f"{request.node.name} left the device unusable: {error}", DEVICE_LOST)
+            raise
         torch.cuda.empty_cache()
 
 
 class Compare:
-    def __init__(self, request, benchmark):
-        self.request, self.benchmark = request, benchmark
+    def __init__(self, request, benchmark, journal):
+        self.request, self.benchmark, self.journal = request, benchmark, journal
+        self.timing, self.left_out = not benchmark.disabled, set()
+
+    def names(self, name):
+        """Whether `--contenders` lists `name`."""
+        return name in (self.request.config.getoption("contenders") or "").split(",")
 
     def wants(self, name):
         """Whether `--contenders` lets `name` run; ask before building a costly one."""
-        chosen = self.request.config.getoption("contenders")
-        return chosen is None or name in chosen.split(",")
+        if self.request.config.getoption("contenders") is not None and not self.names(name):
+            self.left_out.add(name)
+        return name not in self.left_out
 
     def __call__(
         self,
@@ -55,6 +83,7 @@ class Compare:
         workload,
         mode="step",
         check=None,
+        checking=None,
         target=None,
         graphs=True,
         memory=True,
@@ -68,32 +97,38 @@ class Compare:
                 judged against, and all others are peers. A peer that raises is recorded and left out.
             work, workload, mode: the row's labels in the report, such as "fm", "criteo4k", "forward".
             check: `check(ours, theirs)` raises AssertionError if the results of the first calls disagree.
+            checking: makes a context for the checked calls. Each contender then runs once outside it.
             target: how many times faster than the best peer ours should be on this device.
             graphs: on a GPU, also time replays of a CUDA graph. Contenders must keep no autograd graph
                 between calls, and should set gradients to None before each backward pass.
             memory: also measure the peak memory of one call.
             zeroing: a function whose time is taken off both sides for the verdict.
             facts: kept with the row. The report reads `peers` (the names that the target is against),
-                `naive_target`, `memory_target` (a share of the best peer's) and `floor` (seconds).
+                `naive_target`, `memory_target` (a share of the best peer's) `lag_limit` (seconds that a call
+                may take longer than eager's) and `floor` (seconds).
         """
         chosen = {name: contender for name, contender in contenders.items() if self.wants(name)}
         if not chosen:
             pytest.skip("no contender is selected")
         contest = Contest(chosen | ({ZEROING: zeroing} if zeroing else {}))
-        contest.first_calls(check)
-        if self.benchmark.disabled:
+        if checking:
+            with checking():
+                contest.first_calls(check)
+        contest.first_calls(None if checking else check)
+        if not self.timing:
             self.benchmark(lambda: None)  # or it warns of being unused
             return contest.results
-        option = self.request.config.getoption
-        contest.measure(self.benchmark, option("seconds"), graphs, memory)
+        contest.measure(self.benchmark, self.request.config.getoption("seconds"), graphs, memory)
         row = dict(work=work, workload=workload, mode=mode, target=target, **facts)
-        row |= dict(case=self.request.node.name, machine=this_machine(), contenders=contest.results)
+        row |= dict(device=device_name(DEVICE), versions=versions(), contenders=contest.results)
+        if self.left_out - {NAIVE}:
+            row["partial"] = True
         self.benchmark.extra_info.update(row)
-        if option("results") and OURS in chosen:
-            append_row(option("results"), row)
+        if self.journal:
+            self.journal.record(row)
         return contest.results
 
 
 @pytest.fixture
-def compare(request, benchmark):
-    return Compare(request, benchmark)
+def compare(request, benchmark, journal):
+    return Compare(request, benchmark, journal)

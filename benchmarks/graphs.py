@@ -45,3 +45,14 @@ def capture(function, calls):
             with contextlib.suppress(RuntimeError):
                 _record(lambda: torch.zeros(1, device="cuda"), 1, torch.cuda.graph_pool_handle())
         raise
+
+
+def time_on_device(function):
+    """The device's seconds for the work that `function` queues."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(200_000)  # cycles: the host gets ahead, so that its launch is not timed
+    start.record()
+    function()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3

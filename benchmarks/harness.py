@@ -9,17 +9,14 @@ import time
 
 import torch
 
-from benchmarks.graphs import capture
+from benchmarks.graphs import capture, time_on_device
 from benchmarks.memory import measure_memory
+from benchmarks.verdict import NAIVE, OURS, ZEROING
 from benchmarks.workloads import DEVICE, ON_GPU
+from fastfm.selfcheck.trial import synchronize, time_call
 
-OURS = "fastfm"
-NAIVE = "naive"  # shown beside the others, but never the best peer
-ZEROING = "zeroing"  # no contender: the part of each one's time that clears a dense table gradient
 ROUNDS = 9
 FEWEST_ROUNDS = 3
-
-synchronize = torch.cuda.synchronize if ON_GPU else lambda: None
 
 
 def rotating(function, inputs):
@@ -47,23 +44,8 @@ def _one_stream():
     synchronize()
 
 
-def time_call(function):
-    """Seconds from calling `function` on an idle device until the device is idle again."""
-    start = time.perf_counter()
-    function()
-    synchronize()
-    return time.perf_counter() - start
-
-
 def time_replay(graph, calls):
-    """Device seconds for each of the `calls` calls in `graph`."""
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(200_000)  # cycles: the host gets ahead, so the launch is not timed
-    start.record()
-    graph.replay()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1e3 / calls
+    return time_on_device(graph.replay) / calls
 
 
 class Series:
@@ -71,8 +53,8 @@ class Series:
 
     def __init__(self, clock, seconds):
         self.clock, self.samples = clock, []
-        affordable = int(seconds / time_call(clock))
-        self.count = min(max(affordable, FEWEST_ROUNDS), 30 * ROUNDS)
+        cost = time_call(lambda: self.samples.append(clock()))
+        self.count = min(max(int(seconds / cost), FEWEST_ROUNDS), 30 * ROUNDS)
 
     def play(self, round_number):
         while len(self.samples) * ROUNDS < self.count * (round_number + 1):
@@ -120,7 +102,7 @@ class Contest:
         """Give each contender about `seconds` on each clock, taking turns, and keep the medians."""
         with _one_stream():
             for name, contender in self.contenders.items():
-                if memory and name != ZEROING:
+                if memory and name not in (NAIVE, ZEROING):
                     with self._noting(name, "no_memory"):
                         self.results[name].update(measure_memory(contender, DEVICE))
             synchronize()
@@ -137,10 +119,11 @@ class Contest:
         torch.cuda.empty_cache()  # a capture cannot take back cached memory
         series = {}
         for name, contender in self.contenders.items():
+            if name == NAIVE:  # it waits for the device to check ids
+                continue
             with self._noting(name, "no_graph"):
-                # Whole turns of the inputs, and enough calls to hide the graph's own start.
-                period = getattr(contender, "period", 1)
-                calls = period * (-(-8 // period) if self.results[name]["call"] < 2e-3 else 1)
+                # Every input, and enough calls to hide the graph's own start. A slow call needs neither.
+                calls = max(getattr(contender, "period", 1), 8) if self.results[name]["call"] < 2e-3 else 1
                 graph = capture(contender, calls)
                 graph.replay()  # the first replay uploads the graph
                 synchronize()
@@ -160,6 +143,6 @@ class Contest:
 
     @staticmethod
     def _tell(benchmark, calls):
-        """pytest-benchmark cannot interleave, so it times only the first contender, for its own table."""
+        """pytest-benchmark cannot take turns, so it times ours alone, for its table and its comparisons."""
         first = calls.get(OURS) or next(iter(calls.values()))
         benchmark.pedantic(first.clock, rounds=max(first.count // ROUNDS, 1))

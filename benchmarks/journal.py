@@ -1,32 +1,28 @@
-"""A run's rows on disk, in the shape of pytest-benchmark's JSON but safe against a killed run."""
+"""A run's progress on disk, after each case, so that a killed run loses nothing and can go on."""
 
-import functools
 import json
 
-import torch
 
-from benchmarks.workloads import DEVICE
-from fastfm.selfcheck.machine import device_name, versions
+class Journal:
+    """Has the shape of pytest-benchmark's JSON, plus the ids of the cases that were started."""
 
+    def __init__(self, path):
+        self.path = path
+        earlier = json.loads(path.read_text()) if path.exists() else {}
+        self.content = {"benchmarks": [], "started": []} | earlier
 
-@functools.cache
-def this_machine():
-    name = device_name(DEVICE)
-    if DEVICE.type == "cpu":
-        name += f", {torch.get_num_threads()} threads"
-    return {"device": name, "versions": versions()}
+    def has_started(self, case):
+        return case in self.content["started"]
 
+    def start(self, case):
+        self._append("started", case)
 
-def read_rows(path):
-    """The rows of a `--results` or `--benchmark-json` file."""
-    return [
-        entry["extra_info"] for entry in json.loads(path.read_text())["benchmarks"] if entry["extra_info"]
-    ]
+    def record(self, row):
+        self._append("benchmarks", {"extra_info": row})
 
-
-def append_row(path, row):
-    rows = [*(read_rows(path) if path.exists() else []), row]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(".draft")
-    draft.write_text(json.dumps({"benchmarks": [{"extra_info": each} for each in rows]}))
-    draft.replace(path)
+    def _append(self, key, entry):
+        self.content[key].append(entry)
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        draft = self.path.with_suffix(".draft")
+        draft.write_text(json.dumps(self.content))
+        draft.replace(self.path)

@@ -13,12 +13,13 @@ _PRIME = 2_654_435_761  # above any field's size, so multiplying by it permutes 
 
 class Skew(NamedTuple):
     exponent: float  # of the power law that each field follows
-    hottest: float  # the share of the smallest field that one id fills
+    hottest: float  # the share of the smallest field that one id takes first
+    decay: float  # which shrinks by this factor from each field to the next larger
 
 
 # Fitted to the share of distinct ids, the hottest id and the top 100 in 4,096 rows of each log.
-CRITEO = Skew(1.1, 0.9)
-AVAZU = Skew(1.2, 0.95)
+CRITEO = Skew(1.074, 0.783, 0.922)
+AVAZU = Skew(1.069, 0.911, 0.944)
 
 
 def random_ids(
@@ -34,13 +35,13 @@ def random_ids(
     check_choice("kind", kind, ("skewed", "uniform", "equal"))
     sizes = torch.tensor(field_sizes, device=device)
     generator = torch.Generator(device).manual_seed(seed)
-    draws = torch.rand(batch, len(sizes), dtype=torch.float64, device=device, generator=generator)
+    draws, coins = torch.rand(2, batch, len(sizes), dtype=torch.float64, device=device, generator=generator)
     if kind != "skewed":
         return (draws * sizes * (kind == "uniform")).long()
     power = 1 - skew.exponent
     ranks = ((1 + draws * ((sizes.double() + 1) ** power - 1)) ** (1 / power)).long() - 1
-    flag = list(field_sizes).index(min(field_sizes))
-    ranks[:, flag] = torch.where(draws[:, flag] < skew.hottest, 0, ranks[:, flag])
+    smaller_fields = sizes.argsort(stable=True).argsort()
+    ranks *= coins >= skew.hottest * skew.decay**smaller_fields
     return ranks * _PRIME % sizes  # hot rows do not lie side by side
 
 

@@ -11,7 +11,8 @@ from fastfm.backends import HAS_TRITON
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    return f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()})"
+    threads = torch.get_num_threads()
+    return f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()}, threads: {threads})"
 
 
 def versions() -> str:
@@ -20,4 +21,5 @@ def versions() -> str:
         from triton import __version__
 
         triton = f"Triton {__version__}"
-    return f"fastfm {fastfm.__version__}, torch {torch.__version__}, {triton}, Python {platform.python_version()}"
+    python = platform.python_version()
+    return f"fastfm {fastfm.__version__}, torch {torch.__version__}, {triton}, Python {python}"

@@ -1,0 +1,78 @@
+#!/usr/bin/env bash
+# Runs the tests and the benchmarks on a GPU within a time limit, and writes logs and results to a folder.
+#
+#   benchmarks/gpu.sh FOLDER [STAGE...] [-- PYTEST OPTIONS FOR THE BENCHMARKS]
+#   benchmarks/gpu.sh out ops -- -k 'ffm and criteo4k' --contenders fastfm
+#
+# Stages, by default all in this order: tests, ops, steps (whole training steps and fits), untuned.
+# LIMIT is the seconds for everything (570), TEST_LIMIT the tests' part (210), WORKERS the processes.
+# Whatever has been measured when time runs out is kept. Afterwards:
+#
+#   python -m benchmarks.report FOLDER/results.json
+set -uo pipefail
+
+mkdir -p "${1:?usage: benchmarks/gpu.sh FOLDER [STAGE...] [-- PYTEST OPTIONS]}" || exit
+out=$(realpath "$1")
+shift
+stages=()
+while (($#)) && [[ $1 != -- ]]; do
+    [[ $1 =~ ^(tests|ops|steps|untuned)$ ]] || { echo "unknown stage: $1" >&2 && exit 2; }
+    stages+=("$1")
+    shift
+done
+((${#stages[@]})) || stages=(tests ops steps untuned)
+options=("${@:2}")
+cd "$(dirname "$0")/.." || exit
+
+python=${PYTHON:-python}
+deadline=$((${LIMIT:-570} - 15))
+workers=${WORKERS:-$(($(nproc) < 12 ? $(nproc) : 12))}
+status=0
+# Unless told, Inductor moves Triton's cache, and kernels built before and after it is loaded would not meet.
+export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-$PWD/build/cache/triton}
+export TORCHINDUCTOR_CACHE_DIR=${TORCHINDUCTOR_CACHE_DIR:-$PWD/build/cache/inductor}
+export TORCHINDUCTOR_COMPILE_THREADS=1 PYTHONUNBUFFERED=1
+
+# run_pytest LOG SECONDS ARGUMENTS...: interrupted at the limit, so that it still reports its failures.
+run_pytest() {
+    local log=$out/$1.log left=$((deadline - SECONDS)) code
+    ((left > $2)) && left=$2
+    ((left > 5)) || { echo "$1: no time left" && return 124; }
+    timeout -s INT -k 5 "$left" "$python" -m pytest -q --tb=short --durations=10 "${@:3}" >>"$log" 2>&1
+    code=$?
+    echo "$1: status $code at $SECONDS s: $(tail -n 1 "$log")"
+    return $code
+}
+
+# measure STAGE SELECTION...: compile in parallel, then time in one process.
+measure() {
+    local code
+    OMP_NUM_THREADS=1 run_pytest "$1-warm-up" $(((deadline - SECONDS) / 2)) \
+        -n "$workers" --dist loadgroup "${@:2}" "${options[@]}"
+    # Inductor chose these block sizes while the GPU was shared. Let the peers choose again.
+    [[ -d $TORCHINDUCTOR_CACHE_DIR ]] && find "$TORCHINDUCTOR_CACHE_DIR" -name '*.best_config' -delete
+    for _ in 1 2 3 4 5; do
+        run_pytest "$1" $deadline --benchmark-quiet --results "$out/results.json" --resume "${@:2}" "${options[@]}"
+        code=$?
+        ((code == 0 || code == 5)) || status=1 # 5: the options select nothing here
+        ((code == 70 || code == 134 || code == 139)) || break # a lost device or a crash: go on after that case
+    done
+}
+
+[[ -e $out/results.json ]] && mv --backup=numbered "$out/results.json" "$out/earlier-results.json"
+"$python" -m pip install -q -e . --no-build-isolation --no-deps || exit
+
+for stage in "${stages[@]}"; do
+    case $stage in
+    tests) OMP_NUM_THREADS=1 run_pytest tests "${TEST_LIMIT:-210}" -n "$workers" tests || status=1 ;;
+    ops) measure ops benchmarks/test_ops.py -m 'not untuned' ;;
+    steps) workers=$((workers < 2 ? workers : 2)) measure steps benchmarks --ignore benchmarks/test_ops.py ;;
+    untuned) measure untuned benchmarks/test_ops.py -m untuned ;;
+    esac
+done
+
+grep -hE '^(FAILED|ERROR) ' "$out"/*.log | cut -c 1-200 | sort -u | head -n 20
+if [[ -e $out/results.json ]]; then
+    "$python" -m benchmarks.report --print-only "$out/results.json" | tee "$out/report.txt"
+fi
+exit $status
