@@ -1,1 +1,1 @@
-"""Benchmarks: run `pytest benchmarks --results FILE`, then `python -m benchmarks.report FILE`."""
+"""Benchmarks: run `pytest benchmarks --results=FILE`, then `python -m benchmarks.report FILE`."""

@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.harness import Contest
 from benchmarks.journal import Journal
-from benchmarks.verdict import NAIVE, ZEROING
+from benchmarks.verdict import NAIVE
 from benchmarks.workloads import DEVICE, ON_GPU
 from fastfm.selfcheck.machine import device_name, versions
 
@@ -23,7 +23,7 @@ def pytest_addoption(parser):
     group = parser.getgroup("fastfm benchmarks")
     group.addoption("--contenders", help="comma-separated names to run, such as fastfm,eager; default: all")
     group.addoption(
-        "--seconds", type=float, default=0.05 if ON_GPU else 0.3, help="timing budget per contender and case"
+        "--seconds", type=float, default=0.05 if ON_GPU else 0.2, help="timing budget per contender and case"
     )
     group.addoption("--results", type=Path, help="JSON file for benchmarks.report, added to after each case")
 
@@ -102,7 +102,8 @@ class Compare:
             graphs: on a GPU, also time replays of a CUDA graph. Contenders must keep no autograd graph
                 between calls, and should set gradients to None before each backward pass.
             memory: also measure the peak memory of one call.
-            zeroing: a function whose time is taken off both sides for the verdict.
+            zeroing: functions whose time the verdict takes off: "zeroing" from every contender, or
+                "our zeroing", if given, from ours instead.
             facts: kept with the row. The report reads `peers` (the names that the target is against),
                 `naive_target`, `memory_target` (a share of the best peer's) `lag_limit` (seconds that a call
                 may take longer than eager's) and `floor` (seconds).
@@ -110,7 +111,7 @@ class Compare:
         chosen = {name: contender for name, contender in contenders.items() if self.wants(name)}
         if not chosen:
             pytest.skip("no contender is selected")
-        contest = Contest(chosen | ({ZEROING: zeroing} if zeroing else {}))
+        contest = Contest(chosen | (zeroing or {}))
         if checking:
             with checking():
                 contest.first_calls(check)

@@ -44,10 +44,10 @@ def bytes_moved(trial, given, result_bytes, cache_bytes):
     if trial.source == "dense":
         ids, embeddings = 0, given.nbytes
     else:
-        rows = given + workload.offsets()
-        if trial.op == "per_field":
-            rows = given.long() * workload.fields + torch.arange(workload.fields, device=given.device)
-        ids, embeddings = given.nbytes, len(rows.unique()) * trial.width * workload.dtype.itemsize
+        ids, embeddings = (
+            given.nbytes,
+            len(trial.rows_of(given).unique()) * trial.width * workload.dtype.itemsize,
+        )
     weights = sum(weight.nbytes for weight in trial.task.weights)
     forward = ids + embeddings + weights + result_bytes
     if not trial.backward:

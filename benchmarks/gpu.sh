@@ -26,7 +26,8 @@ cd "$(dirname "$0")/.." || exit
 
 python=${PYTHON:-python}
 deadline=$((${LIMIT:-570} - 15))
-workers=${WORKERS:-$(($(nproc) < 12 ? $(nproc) : 12))}
+cores=$(env -u OMP_NUM_THREADS nproc)
+workers=${WORKERS:-$((cores < 12 ? cores : 12))}
 status=0
 # Unless told, Inductor moves Triton's cache, and kernels built before and after it is loaded would not meet.
 export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-$PWD/build/cache/triton}
@@ -52,7 +53,7 @@ measure() {
     # Inductor chose these block sizes while the GPU was shared. Let the peers choose again.
     [[ -d $TORCHINDUCTOR_CACHE_DIR ]] && find "$TORCHINDUCTOR_CACHE_DIR" -name '*.best_config' -delete
     for _ in 1 2 3 4 5; do
-        run_pytest "$1" $deadline --benchmark-quiet --results "$out/results.json" --resume "${@:2}" "${options[@]}"
+        run_pytest "$1" $deadline --benchmark-quiet --results="$out/results.json" --resume "${@:2}" "${options[@]}"
         code=$?
         ((code == 0 || code == 5)) || status=1 # 5: the options select nothing here
         ((code == 70 || code == 134 || code == 139)) || break # a lost device or a crash: go on after that case
@@ -66,13 +67,13 @@ for stage in "${stages[@]}"; do
     case $stage in
     tests) OMP_NUM_THREADS=1 run_pytest tests "${TEST_LIMIT:-210}" -n "$workers" tests || status=1 ;;
     ops) measure ops benchmarks/test_ops.py -m 'not untuned' ;;
-    steps) workers=$((workers < 2 ? workers : 2)) measure steps benchmarks --ignore benchmarks/test_ops.py ;;
+    steps) workers=$((workers < 6 ? workers : 6)) measure steps benchmarks --ignore benchmarks/test_ops.py ;;
     untuned) measure untuned benchmarks/test_ops.py -m untuned ;;
     esac
 done
 
-grep -hE '^(FAILED|ERROR) ' "$out"/*.log | cut -c 1-200 | sort -u | head -n 20
 if [[ -e $out/results.json ]]; then
     "$python" -m benchmarks.report --print-only "$out/results.json" | tee "$out/report.txt"
 fi
+grep -hE '^(FAILED|ERROR) ' "$out"/*.log | cut -c 1-200 | sort -u | head -n 20
 exit $status

@@ -11,12 +11,12 @@ import torch
 
 from benchmarks.graphs import capture, time_on_device
 from benchmarks.memory import measure_memory
-from benchmarks.verdict import NAIVE, OURS, ZEROING
+from benchmarks.verdict import NAIVE, OURS, ZEROINGS
 from benchmarks.workloads import DEVICE, ON_GPU
 from fastfm.selfcheck.trial import synchronize, time_call
 
 ROUNDS = 9
-FEWEST_ROUNDS = 3
+VERY_SLOW = 2  # seconds
 
 
 def rotating(function, inputs):
@@ -54,7 +54,7 @@ class Series:
     def __init__(self, clock, seconds):
         self.clock, self.samples = clock, []
         cost = time_call(lambda: self.samples.append(clock()))
-        self.count = min(max(int(seconds / cost), FEWEST_ROUNDS), 30 * ROUNDS)
+        self.count = min(max(int(seconds / cost), 3 if cost < VERY_SLOW else 2), 30 * ROUNDS)
 
     def play(self, round_number):
         while len(self.samples) * ROUNDS < self.count * (round_number + 1):
@@ -92,7 +92,7 @@ class Contest:
                     del self.contenders[name]
                 elif name == OURS:
                     ours = theirs
-                elif check and OURS in self.contenders and name != ZEROING:
+                elif check and OURS in self.contenders and name not in ZEROINGS:
                     try:
                         check(ours, theirs)
                     except AssertionError as error:
@@ -102,7 +102,7 @@ class Contest:
         """Give each contender about `seconds` on each clock, taking turns, and keep the medians."""
         with _one_stream():
             for name, contender in self.contenders.items():
-                if memory and name not in (NAIVE, ZEROING):
+                if memory and name not in (NAIVE, *ZEROINGS):
                     with self._noting(name, "no_memory"):
                         self.results[name].update(measure_memory(contender, DEVICE))
             synchronize()

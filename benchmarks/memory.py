@@ -7,7 +7,9 @@ from torch._C._profiler import _EventType
 
 
 def _cuda_log(function):
-    torch.cuda.memory._record_memory_history("all", context=None, stacks="python", max_entries=1_000_000)
+    torch.cuda.memory._record_memory_history(
+        "all", context=None, stacks="python", max_entries=10**6, clear_history=True
+    )
     try:
         result = function()
         trace = torch.cuda.memory._snapshot()["device_traces"][torch.cuda.current_device()]

@@ -6,13 +6,13 @@ A case's id is op-workload-source-mode. To tell fm from ffm and fwfm, select it 
 from typing import NamedTuple
 
 import pytest
-import torch
 
 import fastfm
 from benchmarks.floor import floor_seconds
 from benchmarks.harness import rotating
-from benchmarks.verdict import NAIVE, OURS
-from benchmarks.workloads import CCPM_WIDE, DEVICE, EXTREME_IDS, ON_GPU, UNTUNED, WORKLOADS
+from benchmarks.verdict import NAIVE, OUR_ZEROING, OURS, ZEROING
+from benchmarks.workloads import CCPM_WIDE, EXTREME_IDS, ON_GPU, UNTUNED, WORKLOADS
+from fastfm.scatter import zeroed_rows
 from fastfm.selfcheck.trial import Trial, exact_convolutions
 
 BY_NAME = {**WORKLOADS, **EXTREME_IDS, **UNTUNED, CCPM_WIDE.name: CCPM_WIDE}
@@ -40,7 +40,7 @@ PLANS = {
     "per_field": Plan((*BARS, "dlrm"), 3, 1, sources=("lookup",)),
 }
 # Forward alone and dense input run on these; the other workloads run only the case that has the target.
-EVERY_FORM = ("criteo4k", "bars", "criteo64k", "dlrm") if ON_GPU else ("criteo4k", "bars")
+EVERY_FORM = ("criteo4k", "bars", "criteo64k") if ON_GPU else ("criteo4k",)
 NAIVE_BYTES = 8e9 if ON_GPU else 1e9  # its peak is about four times this
 
 
@@ -48,23 +48,23 @@ def is_main(op, source, mode):
     return (source, mode) == (PLANS[op].sources[0], "both")
 
 
-def marks(op, name):
+def marks(op, name, source):
     """Cases of one xdist group run one after another, so that a parallel warm-up fits in 80 GB."""
     if name in UNTUNED:
         yield pytest.mark.untuned
-    if name in ("dlrm", "bars"):
+    if name == "bars" or (name, source) == ("dlrm", "lookup"):
         yield pytest.mark.xdist_group(name)
     elif op == "ffm" and name in ("criteo64k", "avazu", "tenfold"):
         yield pytest.mark.xdist_group("large")
 
 
 CASES = [
-    pytest.param(op, name, source, mode, marks=list(marks(op, name)))
+    pytest.param(op, name, source, mode, marks=list(marks(op, name, source)))
     for op, plan in PLANS.items()
     for name in plan.workloads
     for source in plan.sources
     for mode in ("both", "forward")
-    if is_main(op, source, mode) or name in EVERY_FORM
+    if is_main(op, source, mode) or name in EVERY_FORM or (ON_GPU and (op, name) == ("pairwise_dot", "dlrm"))
 ]
 # A run that is cut short has done the cases that matter most.
 CASES.sort(key=lambda case: (case.values[1] in UNTUNED, not is_main(case.values[0], *case.values[2:])))
@@ -88,9 +88,24 @@ def implementations(trial, compare, main):
     if compiles and not only_sparse_gathers:
         chosen["compiled"] = trial.peer(compiled=True)
     fits = workload.batch * trial.task.naive_size * workload.dtype.itemsize <= NAIVE_BYTES
-    if fits and not (gathers and workload.sparse) and (main or ON_GPU) and compare.timing:
+    wanted = compare.timing and (ON_GPU or (main and workload.name not in UNTUNED))
+    if fits and wanted and not (gathers and workload.sparse):
         chosen[NAIVE] = trial.through(fastfm.reference)
     return chosen
+
+
+def zeroings(trial, ids):
+    """Clearing the table's gradient, as PyTorch does it and, on a CPU, as fastfm does."""
+    table, rows = trial.tables[0].detach(), sum(trial.table_rows)
+    if ON_GPU:
+        return {ZEROING: lambda: table.new_zeros(rows, trial.width)}
+    # fastfm leaves a large gradient to the system, which clears only the pages that the batch touches.
+    per_page = 4096 // 4
+    pages = (trial.rows_of(ids) * trial.width // per_page).unique() * per_page
+    return {
+        ZEROING: lambda: table.new_zeros(rows, trial.width),
+        OUR_ZEROING: lambda: zeroed_rows(table, rows).view(-1).index_fill_(0, pages, 0),
+    }
 
 
 def targets(op, name, main):
@@ -119,9 +134,6 @@ def test_op(compare, op, name, source, mode):
     elif compare.timing:
         facts["floor"] = floor_seconds(trial, inputs[0], chosen[OURS](inputs[0])[0].nbytes)
 
-    def zeroing():
-        return torch.zeros(sum(trial.table_rows), trial.width, dtype=trial.workload.dtype, device=DEVICE)
-
     compare(
         {contender: rotating(function, inputs) for contender, function in chosen.items()},
         work=op,
@@ -129,6 +141,8 @@ def test_op(compare, op, name, source, mode):
         mode=f"{source}, {'forward + backward' if trial.backward else 'forward'}",
         check=trial.check,
         checking=exact_convolutions if op.startswith("ccpm") and ON_GPU else None,
-        zeroing=zeroing if trial.tables and trial.backward and not trial.workload.sparse else None,
+        zeroing=zeroings(trial, inputs[0])
+        if trial.tables and trial.backward and not trial.workload.sparse
+        else None,
         **facts,
     )

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 OURS = "fastfm"
 NAIVE = "naive"  # shown beside the others, but never the best peer
 ZEROING = "zeroing"  # no contender: the part of each one's time that clears a dense table gradient
+OUR_ZEROING = "our zeroing"  # the same for ours, where it has a cheaper way
+ZEROINGS = (ZEROING, OUR_ZEROING)
 CLOCKS = ("call", "graph")
 NEAR_FLOOR = 0.7  # this share of the floor's speed meets any speed target
 RESOLUTION = 0.05  # a difference of two medians is not trusted below this share of the larger
@@ -22,14 +24,14 @@ class Verdict:
 
 def judge(row):
     figures, floor, verdict = row["contenders"], row.get("floor"), Verdict()
-    ours, zeroing = figures[OURS], figures.get(ZEROING, {})
-    # On a GPU only the device's share comes off: a call's launch and wait are no part of zeroing.
-    shared = zeroing.get("graph", zeroing.get("call", 0))
-    peers = row.get("peers") or figures.keys() - {OURS, NAIVE, ZEROING}
+    ours = figures[OURS]
+    peers = row.get("peers") or figures.keys() - {OURS, NAIVE, *ZEROINGS}
 
     def net(name, clock):
-        total = figures[name][clock]
-        return max(total - shared, total * RESOLUTION, min(floor or 0, total))
+        zeroing = figures.get(OUR_ZEROING if name == OURS and OUR_ZEROING in figures else ZEROING, {})
+        # On a GPU only the device's share comes off: a call's launch and wait are no part of zeroing.
+        total, off = figures[name][clock], zeroing.get("graph", zeroing.get("call", 0))
+        return max(total - off, total * RESOLUTION, min(floor or 0, total))
 
     for clock in CLOCKS:
         timed = sorted(name for name in peers if clock in figures.get(name, {}))

@@ -19,7 +19,8 @@ from fastfm.selfcheck.trial import Trial, exact_convolutions, time_call
 from fastfm.selfcheck.workload import CRITEO_FIELDS, DEVICE, Workload
 
 # Criteo's fields, cut short so that zeroing the table's gradient does not hide the op.
-WORKLOAD = Workload("check", tuple(min(size, 1000) for size in CRITEO_FIELDS), dim=16, batch=4096)
+FIELDS = tuple(min(size, 1000) for size in CRITEO_FIELDS)
+WORKLOAD = Workload("check", FIELDS, dim=16, batch=4096 if DEVICE.type == "cuda" else 2048)
 CLEAR_GAIN = 0.1  # in AUC, over the linear model
 
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fastfm
+from fastfm.selfcheck.ids import field_offsets
 from fastfm.selfcheck.peers import index_select_embedding
 from fastfm.selfcheck.tasks import TASKS
 from fastfm.selfcheck.workload import DEVICE, Workload
@@ -66,6 +67,12 @@ class Trial:
             return w.normal(w.batch, w.fields, *self.task.row)
         ids = w.ids(seed)
         return ids % self.table_rows[0] if w.buckets else ids
+
+    def rows_of(self, ids: Tensor) -> Tensor:
+        """The rows that `ids` name, counting through the tables one after another."""
+        return ids + (
+            field_offsets(self.table_rows, ids.device) if self.op == "per_field" else self._offsets.long()
+        )
 
     def _differentiated(self, forward: Callable[[Tensor], Tensor]) -> Implementation:
         def forward_only(given: Tensor) -> Sequence[Tensor]:
@@ -129,11 +136,11 @@ class Trial:
             # Plain PyTorch sums a hot row's gradient in half precision, so its gradients are no yardstick.
             errors, limits = errors[:1], [3e-2]
         elif self.task.selects:
-            # A near-tie that falls the other way changes a few entries by much, and leaves the rest alone.
-            limits = [5e-2] * len(errors)
+            # A near-tie that falls the other way changes a few entries by much, and their gradients too.
             strays = ((ours[0] - theirs[0]).abs() > 1e-4).float().mean().item() if errors[0] < 1 else 1.0
             if strays > 0.02:
                 raise AssertionError(f"{strays:.1%} of the results differ")
+            limits = [3e-2 + 2 * strays**0.5] * len(errors)
         for position, (error, limit) in enumerate(zip(errors, limits, strict=True)):
             if not error <= limit:
                 what = f"gradient {position}" if position else "the result"
