@@ -1,5 +1,6 @@
 """Launching a kernel in a few microseconds of Python, which is what decides at ordinary batch sizes."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
+STAGES = 1
 _MAX_PROGRAMS = 2**31 - 1
 
 
@@ -22,9 +24,21 @@ def block_size(size: int, largest: int, smallest: int = 1) -> int:
     return max(min(1 << max(size - 1, 0).bit_length(), largest), smallest)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Constants:
+    """A dataclass whose attributes read as `tl.constexpr`, which shapes and `tl.static_range` insist on."""
+
+    plan: Any
+
+    def __getattr__(self, name: str) -> Any:
+        return static(vars(self.plan)[name]) if name in vars(self.plan) else super().__getattribute__(name)
+
+
 def static(value: Any) -> Any:
-    """Mark a member of a tuple argument as known at compile time."""
-    return value if INTERPRETED else tl.constexpr(value)
+    """Mark a value as known at compile time. Needed for members of tuple arguments."""
+    if INTERPRETED:
+        return value
+    return tl.constexpr(_Constants(value) if dataclasses.is_dataclass(value) else value)
 
 
 class Kernel:
@@ -64,7 +78,7 @@ class Kernel:
                         tensor, address = member, member.data_ptr()
                         key += (member.dtype, address & 15)
                         addresses.append(address)
-                key.append(argument[-1].value if not INTERPRETED else None)
+                key.append(id(argument[-1]))
                 raw.append((*addresses, None))
             else:
                 key.append(argument is None)
@@ -75,7 +89,7 @@ class Kernel:
         if known is None or device != torch._C._cuda_getDevice():
             self._launch_through_triton(programs, arguments, num_warps, tensor.device, signature)
         else:
-            run, function, metadata = known
+            run, function, metadata, _ = known
             stream = torch._C._cuda_getCurrentRawStream(device)
             run(programs, 1, 1, stream, function, metadata, None, None, None, *raw, *constants)
 
@@ -94,6 +108,16 @@ class Kernel:
             self.jit[(programs,)](*arguments)
             return
         with torch.cuda.device(device):
-            compiled = self.jit[(programs,)](*arguments, num_warps=num_warps, sanitize_overflow=False)
+            compiled = self.through_triton(programs, arguments, num_warps, warmup=False)
         if torch.version.hip is None:  # on AMD, Triton also specialises on each tensor's size
-            self._compiled[signature] = compiled.run, compiled.function, compiled.packed_metadata
+            # Holding the marked values keeps their ids, which are in the signature, from being reused.
+            marked = [argument[-1] for argument in arguments if isinstance(argument, tuple)]
+            self._compiled[signature] = compiled.run, compiled.function, compiled.packed_metadata, marked
+
+    def through_triton(self, programs: int, arguments: tuple, num_warps: int, warmup: bool) -> Any:
+        """Compile and, unless `warmup`, launch."""
+        constants = [static(each).value for each in arguments[self._dynamic :]]
+        options = {"num_warps": num_warps, "num_stages": STAGES, "sanitize_overflow": False}
+        return self.jit.run(
+            *arguments[: self._dynamic], *constants, grid=(programs,), warmup=warmup, **options
+        )

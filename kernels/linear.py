@@ -1,0 +1,29 @@
+"""The first-order term: summed inside an op's forward kernel, and sent back by the plain scatter."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastfm.gather import Lookup
+from fastfm.kernels.dense import scatter
+from fastfm.scatter import RowGradients
+
+from fastfm.kernels.gather import load_rows
+from fastfm.kernels.source import Source
+
+
+@triton.jit
+def first_order(linear: Source, batch: tl.tensor, sample: tl.tensor, FIELDS: tl.constexpr) -> tl.tensor:
+    """`[N]`: the sum over fields, for `sample` `[N, 1]`."""
+    S: tl.constexpr = linear.spec
+    zero = tl.full((), 0, tl.int32)
+    total = tl.zeros((sample.shape[0], FIELDS), tl.float64 if S.double else tl.float32)
+    for first in tl.range(0, S.fields, FIELDS, loop_unroll_factor=4):
+        total += load_rows(linear, batch, sample, first + tl.arange(0, FIELDS)[None, :], zero, zero)
+    return tl.sum(total, 1)
+
+
+def backward(grad: Tensor, gradient: RowGradients | None, linear: Lookup | None) -> None:
+    """Every field of a sample gets that sample's `grad`."""
+    if gradient is not None and linear is not None:
+        scatter(grad[:, None, None].expand(linear.shape), gradient, linear)

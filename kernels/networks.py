@@ -1,0 +1,60 @@
+"""Sorting networks (Batcher's odd-even merge), worked out at compile time."""
+
+import functools
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Network:
+    """Each (i, j) of `steps` appends the larger and then the smaller of values i and j to the list of values.
+
+    `outputs` then names the results in falling order. Triton's tuples can grow, but not be assigned to.
+    """
+
+    steps: tuple[tuple[int, int], ...]
+    outputs: tuple[int, ...]
+
+    def __repr__(self) -> str:  # names the kernel in Triton's disk cache
+        return f"Network({hash((self.steps, self.outputs))})"
+
+
+@functools.cache
+def top_network(ordered: int, fresh: int, k: int) -> Network:
+    """The `k` largest of `ordered` wires that fall already, followed by `fresh` wires in any order."""
+    steps: list[tuple[int, int]] = []
+
+    def merge(a: list[int], b: list[int]) -> list[int]:
+        if not a or not b:
+            return a + b
+        if len(a) == len(b) == 1:
+            steps.append((a[0], b[0]))
+            return a + b
+        evens, odds = merge(a[::2], b[::2]), merge(a[1::2], b[1::2])
+        neighbours = list(zip(odds, evens[1:], strict=False))
+        steps.extend(neighbours)
+        paired = len(neighbours)
+        return [
+            evens[0],
+            *(wire for pair in neighbours for wire in pair),
+            *odds[paired:],
+            *evens[paired + 1 :],
+        ]
+
+    def sort(wires: list[int]) -> list[int]:
+        half = len(wires) // 2
+        return merge(sort(wires[:half]), sort(wires[half:]))[:k] if half else wires
+
+    outputs = merge(list(range(ordered)), sort(list(range(ordered, ordered + fresh))))[:k]
+    needed, kept = set(outputs), []
+    for step in reversed(steps):
+        if not needed.isdisjoint(step):
+            needed.update(step)
+            kept.append(step)
+    inputs = ordered + fresh
+    latest = list(range(inputs))  # the value that each wire carries
+    numbered: list[tuple[int, int]] = []
+    for i, j in reversed(kept):
+        larger = inputs + 2 * len(numbered)
+        numbered.append((latest[i], latest[j]))
+        latest[i], latest[j] = larger, larger + 1
+    return Network(tuple(numbered), tuple(latest[wire] for wire in outputs))

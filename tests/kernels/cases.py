@@ -1,0 +1,92 @@
+"""Calls that between them launch every kernel: the benchmark workloads, then the other compile-time branches."""
+
+import torch
+
+import fastfm
+
+BATCH = 4096
+
+
+def weights(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, requires_grad=True)
+
+
+def ids(columns, dtype=torch.int64):
+    return torch.empty(BATCH, columns, dtype=dtype)
+
+
+def fields(count, *row, **options):
+    sizes = range(1000, 1000 + count)
+    return fastfm.lookup(ids(count), weights(sum(sizes), *row), field_sizes=sizes, **options)
+
+
+def linear(x):
+    return weights(len(x.tables[0]))
+
+
+def fm(count, dim, **options):
+    x = fields(count, dim, **options)
+    return fastfm.fm(x, linear(x))
+
+
+def ccpm(channels, heights, **options):
+    return fastfm.nn.CCPMStack(39, channels, heights, **options)(fields(39, 16))
+
+
+def everything(dtype):
+    """A table per field with differing strides, a frozen row, bags, padding and values."""
+    embedding = torch.nn.Embedding(9, 6, padding_idx=1, dtype=dtype)
+    tables = [embedding, weights(6, 7, dtype=dtype).t(), weights(5, 6, dtype=dtype)]
+    return fastfm.lookup(
+        ids(6, torch.int32),
+        tables,
+        values=weights(BATCH, 6),
+        padding_idx=-1,
+        bag_sizes=(1, 3, 2),
+        pool="mean",
+    )
+
+
+def by_partner():
+    return fastfm.lookup(ids(5), [weights(50, 4) for _ in range(5)], by_partner=True)
+
+
+WORKLOADS = {
+    "fm-criteo": lambda: fm(39, 16),
+    "fm-avazu": lambda: fm(24, 40),
+    "fm-frappe": lambda: fm(10, 10),
+    "fm-dlrm": lambda: fm(26, 128, sparse=True),
+    "bi-criteo": lambda: fastfm.bi_interaction(weights(BATCH, 39, 16)),
+    "dense-criteo": lambda: fastfm.lookup(ids(39), [weights(9 + f, 16) for f in range(39)]).dense(),
+    "dot-criteo": lambda: fastfm.pairwise_dot(fields(39, 16)),
+    "dot-dlrm": lambda: fastfm.pairwise_dot(
+        fields(26, 128, sparse=True), first=weights(BATCH, 128), order="tril"
+    ),
+    "fwfm-criteo": lambda: fastfm.fwfm(fields(39, 16), weights(741)),
+    "ffm-criteo": lambda: fastfm.ffm(fields(39, 39 * 4)),
+    "ffm-avazu": lambda: fastfm.ffm(fields(24, 24, 8)),
+    "ccpm-narrow": lambda: ccpm((4, 4), (6, 5)),
+    "ccpm-wide": lambda: ccpm((64, 128, 256), (7, 5, 3), padding="full", order="position"),
+    "kmax": lambda: fastfm.kmax_pool(weights(BATCH, 4, 39, 16), 19, 2),
+}
+
+BRANCHES = {
+    "fm-everything": lambda: fastfm.fm(everything(torch.bfloat16)),
+    "dot-float64": lambda: fastfm.pairwise_dot(everything(torch.float64), diagonal=True),
+    "fwfm-float16": lambda: fastfm.fwfm(
+        weights(BATCH, 5, 8, dtype=torch.float16), weights(10, dtype=torch.float16), fields(5)
+    ),
+    "ffm-pair": lambda: fastfm.ffm(by_partner(), reduce="pair"),
+    "ffm-none": lambda: fastfm.ffm(weights(BATCH, 3, 3, 5), reduce="none"),
+    "conv-float64": lambda: fastfm.conv_topk(
+        everything(torch.float64),
+        weights(2, 1, 2, 1, dtype=torch.float64),
+        k=2,
+        activation="relu",
+        stride=2,
+        order="position",
+    ),
+    "kmax-tall": lambda: fastfm.kmax_pool(weights(8, 5000, dtype=torch.float16), 100, 1),
+}
+
+CASES = WORKLOADS | BRANCHES

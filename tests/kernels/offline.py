@@ -1,0 +1,89 @@
+"""Compile what the launchers ask for, with no GPU: `python -m tests.kernels.offline TARGET [CASE ...]`.
+
+Ops run on meta tensors, and each launch becomes a compilation. Prints one line of JSON per kernel.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import fastfm
+from fastfm.kernels import launch
+from fastfm.ops.op import Op
+from tests.kernels.cases import CASES
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+
+
+class StandInDriver:
+    def __init__(self, target):
+        self.target = target
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def cuobjdump(compiled, flag):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True)
+
+
+def compile_case(name):
+    """The (compiled kernel, seconds) of each launch in a case."""
+    built = {}
+
+    def compile_instead(kernel, programs, arguments, num_warps, device, signature):
+        started = time.process_time()
+        compiled = kernel.through_triton(programs, arguments, num_warps, warmup=True)
+        built.setdefault(compiled.hash, (compiled, time.process_time() - started))
+
+    launch.Kernel._launch_through_triton = compile_instead
+    Op._needs_dispatcher = lambda *_: False
+    with fastfm.backend("triton"), torch.device("meta"):
+        result = CASES[name]()
+        if result is not None and result.requires_grad:
+            result.backward(torch.empty_like(result))
+    return list(built.values())
+
+
+def main(target, *names):
+    triton.runtime.driver.set_active(StandInDriver(TARGETS[target]))
+    for name in names or CASES:
+        for compiled, seconds in compile_case(name):
+            facts = {
+                "case": name,
+                "kernel": compiled.name,
+                "seconds": round(seconds, 1),
+                "shared": compiled.metadata.shared,
+            }
+            if "cubin" in compiled.asm:
+                usage = re.search(r"REG:(\d+) STACK:(\d+)", cuobjdump(compiled, "-res-usage"))
+                facts |= {
+                    "registers": int(usage[1]),
+                    "stack": int(usage[2]),
+                    "tf32": "tf32" in compiled.asm["ptx"],
+                }
+            print(json.dumps(facts), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
