@@ -115,8 +115,10 @@ class Optimizer(torch.optim.Optimizer):
     def _step(self) -> None:
         # Sorted first, so that an error leaves every parameter as it was.
         by_row, batches = [], []
-        group: Any
-        for group in self.param_groups:
+        for index, group in enumerate(self.param_groups):
+            if not isinstance(group, Group):  # put there by hand
+                group = self.param_groups[index] = self._group(group)
+            group.refresh()
             names = self._moments(group)
             by_device: dict[torch.device, list[Tensor]] = {}
             for param in group["params"]:

@@ -25,8 +25,7 @@ class Group(dict[str, Any]):
     def __init__(self, options: dict[str, Any]) -> None:
         super().__init__(options)
         self._copies: dict[torch.device, Tensor] = {}
-        self._captured = False
-        self._fixed = self._fixed_options()
+        self._captured: tuple = ()  # the fixed options at the last capture
         self._numbers = self._read_numbers()
 
     def __reduce__(self) -> tuple:
@@ -37,15 +36,17 @@ class Group(dict[str, Any]):
 
     def update(self, *others: Any, **options: Any) -> None:
         super().update(*others, **options)
+        self.refresh()
+
+    def refresh(self) -> None:
         before, self._numbers = self._numbers, self._read_numbers()
         for index, number in enumerate(self._numbers):
             if number != before[index]:
                 for copy in self._copies.values():
                     copy[index].fill_(number)
-        fixed, self._fixed = self._fixed, self._fixed_options()
-        if self._captured and fixed != self._fixed:
-            self._captured = False
-            warnings.warn("a captured step follows changes of lr alone: capture it again", stacklevel=3)
+        if self._captured and self._captured != self._fixed_options():
+            self._captured = ()
+            warnings.warn("a captured step follows changes of lr alone: capture it again", stacklevel=4)
 
     def settings(self, device: torch.device) -> Tensor:
         """In float64: lr, the gradient's sign, coupled and decoupled decay, eps, lr_decay, beta1, beta2."""
@@ -59,7 +60,7 @@ class Group(dict[str, Any]):
         if is_capturing(device):
             if isinstance(lr, Tensor) and lr.device != device:
                 raise ValueError(f"in a CUDA graph lr must be a float or on {device}, got one on {lr.device}")
-            self._captured = True
+            self._captured = self._fixed_options()
             in_use(copy)
         if isinstance(lr, Tensor):  # schedulers change it in place
             copy[0].fill_(lr.reshape(()))
@@ -87,4 +88,4 @@ class Group(dict[str, Any]):
 
     def _fixed_options(self) -> tuple:
         """What torch's dense kernels take by value."""
-        return self._read_numbers()[1:], *map(self.get, ("momentum", "dampening", "nesterov"))
+        return self._numbers[1:], *map(self.get, ("momentum", "dampening", "nesterov"))
