@@ -47,8 +47,8 @@ def clean_slate(request, journal):
             pytest.skip("started before")
         journal.start(request.node.nodeid)
     torch.manual_seed(0)
-    torch.compiler.reset()  # past its recompile limit, dynamo would run a compiled peer eagerly
     yield
+    torch.compiler.reset()  # past its recompile limit, dynamo would run a compiled peer eagerly
     gc.collect()
     if ON_GPU:
         try:

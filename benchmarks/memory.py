@@ -19,7 +19,7 @@ def _cuda_log(function):
     signs = {"alloc": 1, "free_requested": -1}
     return [
         (each["addr"], signs[each["action"]] * each["size"]) for each in trace if each["action"] in signs
-    ], 0
+    ], (0, 0)
 
 
 def _cpu_log(function):
@@ -27,7 +27,7 @@ def _cpu_log(function):
         tracemalloc.start()  # numpy's arrays, which torch does not see
         try:
             result = function()
-            outside = tracemalloc.get_traced_memory()[1]
+            outside = tracemalloc.get_traced_memory()
         finally:
             tracemalloc.stop()
     del result
@@ -53,6 +53,6 @@ def _replay(log, leaving_out=()):
 
 def measure_memory(function, device):
     """Bytes at the peak of a call: all that it allocates, and that without its results and gradients."""
-    log, outside = (_cuda_log if device.type == "cuda" else _cpu_log)(function)
+    log, (kept_outside, outside) = (_cuda_log if device.type == "cuda" else _cpu_log)(function)
     peak, results = _replay(log)
-    return {"peak": peak + outside, "activation": _replay(log, results)[0] + outside}
+    return {"peak": peak + outside, "activation": _replay(log, results)[0] + outside - kept_outside}

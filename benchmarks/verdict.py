@@ -43,6 +43,8 @@ def judge(row):
             if row.get("target"):
                 near_floor = verdict.floor_share.get(clock, 0) >= NEAR_FLOOR
                 verdict.met[clock] = verdict.speedup[clock] >= row["target"] or near_floor
+        elif timed and row.get("target"):  # a peer can be captured and ours cannot
+            verdict.met[clock] = False
     if "call" in figures.get(NAIVE, {}):
         verdict.over_naive = net(NAIVE, "call") / net(OURS, "call")
         if row.get("naive_target"):

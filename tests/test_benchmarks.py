@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -47,6 +48,11 @@ def test_activation_memory_leaves_out_what_a_call_returns():
         return scratch.repeat(3)
 
     assert measure_memory(call, DEVICE) == pytest.approx({"peak": 16e6, "activation": 4e6}, rel=0.01)
+
+
+def test_memory_counts_numpy_arrays_too():
+    measured = measure_memory(lambda: np.ones(500_000).repeat(3), torch.device("cpu"))
+    assert measured == pytest.approx({"peak": 16e6, "activation": 4e6}, rel=0.01)
 
 
 def test_contenders_take_turns_over_rotating_inputs():
@@ -113,6 +119,12 @@ def test_our_cheaper_zeroing_is_all_that_comes_off_our_time():
     measured = row()
     measured["contenders"]["our zeroing"] = {"graph": 10e-6}
     assert judge(measured).speedup["graph"] == pytest.approx(2)
+
+
+def test_failing_to_be_captured_misses_the_target():
+    measured = row(target=1)
+    del measured["contenders"]["fastfm"]["graph"]
+    assert judge(measured).met == {"call": True, "graph": False}
 
 
 def test_nearing_the_floor_meets_a_target():
