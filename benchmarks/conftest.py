@@ -27,6 +27,7 @@ def pytest_addoption(parser):
     )
     group.addoption("--results", type=Path, help="JSON file for benchmarks.report, added to after each case")
 
+    group.addoption("--slow", action="store_true", help="on a CPU, also run cases of a minute or more each")
     group.addoption("--resume", action="store_true", help="skip the cases that --results has seen start")
 
 

@@ -41,6 +41,7 @@ PLANS = {
 }
 # Forward alone and dense input run on these; the other workloads run only the case that has the target.
 EVERY_FORM = ("criteo4k", "bars", "criteo64k") if ON_GPU else ("criteo4k",)
+LARGE = {"ffm": ("criteo64k", "avazu", "tenfold"), "ccpm_narrow": ("criteo64k", "tenfold")}
 NAIVE_BYTES = 8e9 if ON_GPU else 1e9  # its peak is about four times this
 
 
@@ -54,7 +55,7 @@ def marks(op, name, source):
         yield pytest.mark.untuned
     if name == "bars" or (name, source) == ("dlrm", "lookup"):
         yield pytest.mark.xdist_group(name)
-    elif op == "ffm" and name in ("criteo64k", "avazu", "tenfold"):
+    elif op == "ffm" and name in LARGE[op]:
         yield pytest.mark.xdist_group("large")
 
 
@@ -124,7 +125,9 @@ def targets(op, name, main):
 
 
 @pytest.mark.parametrize(("op", "name", "source", "mode"), CASES)
-def test_op(compare, op, name, source, mode):
+def test_op(compare, pytestconfig, op, name, source, mode):
+    if name in LARGE.get(op, ()) and not (ON_GPU or pytestconfig.getoption("slow")):
+        pytest.skip("takes a minute or more on a CPU: pass --slow")
     trial = Trial(op, BY_NAME[name], source, backward=mode == "both")
     inputs, main = inputs_for(trial), is_main(op, source, mode)
     chosen = implementations(trial, compare, main)
