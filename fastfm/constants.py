@@ -32,7 +32,7 @@ def in_use(constant: Tensor) -> Tensor:
 def index_tables(
     build: Callable[..., Sequence[Sequence[int]]], arguments: tuple[Hashable, ...], device: torch.device
 ) -> Sequence[Tensor]:
-    """Each list of `build(*arguments)` as an int64 tensor: cached, or a constant of the graph being traced."""
+    """Each list of `build(*arguments)` as an int64 tensor: cached, or a constant of a traced graph."""
     if torch.compiler.is_compiling():
         return [torch.tensor(each, dtype=torch.int64, device=device) for each in build(*arguments)]
     tables = _cached_tables(build, arguments, device)

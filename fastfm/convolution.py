@@ -13,6 +13,8 @@ def _padded(image: Tensor, height: int, options: ConvOptions) -> tuple[Tensor, i
     conv2d pads both sides alike, so the image is copied only where the zeros below outnumber those above.
     """
     needed = (options.length - 1) * options.stride + (height - 1) * options.dilation + 1
+    if not image.shape[2]:  # conv2d refuses an image without rows
+        return F.pad(image, (0, 0, 0, needed)), 0
     missing = needed - image.shape[2] - 2 * options.top
     return F.pad(image, (0, 0, 0, missing)) if missing > 0 else image, options.top
 

@@ -1,6 +1,6 @@
 """Reading a lookup's rows with PyTorch: bounds, offsets, padding, values and bags.
 
-Tensors here are indexed `[b, C, ...]`, by sample and then by column of `ids`, whichever way they lie in memory.
+Tensors are indexed `[b, C, ...]`, by sample and then by column of `ids`, however they lie in memory.
 """
 
 import math
@@ -15,6 +15,7 @@ from fastfm.gather import Lookup, Source
 from fastfm.layout import NO_PADDING, Layout
 
 EVERY_SAMPLE = slice(None)
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Columns(NamedTuple):
@@ -114,20 +115,22 @@ def _select(table: Tensor, rows: Tensor) -> Tensor:
     return picked.view(*rows.shape, *(table.shape[1:] or (1,)))
 
 
-def _gather(x: Lookup, rows: Tensor, by_field: bool) -> Tensor:
+def _gather(x: Lookup, rows: Tensor, by_field: bool, out: Tensor | None = None) -> Tensor:
     layout, tables = x.layout, x.tables
     axis = 0 if by_field else 1  # of the columns
     rows = rows.t() if by_field else rows
     if layout.options.by_partner:
         rows = rows.contiguous()
-        stored = torch.stack([_select(table, rows) for table in tables], 2)
-    elif len(tables) == 1:
+        stored = torch.stack([_select(table, rows) for table in tables], 2, out=out)
+    elif len(tables) > 1:
+        runs = rows.split_with_sizes([field.width for field in layout.fields], axis)
+        parts = [_select(tables[field.table], run) for field, run in zip(layout.fields, runs, strict=True)]
+        stored = torch.cat(parts, axis, out=out)
+    elif out is None:
         stored = _select(tables[0], rows)
     else:
-        runs = rows.split_with_sizes([field.width for field in layout.fields], axis)
-        stored = torch.cat(
-            [_select(tables[field.table], run) for field, run in zip(layout.fields, runs, strict=True)], axis
-        )
+        torch.index_select(tables[0], 0, rows.flatten(), out=out.view(rows.numel(), *tables[0].shape[1:]))
+        stored = out
     return stored.transpose(0, 1) if by_field else stored
 
 
@@ -137,7 +140,7 @@ def stored_rows(x: Lookup, entries: Entries, by_field: bool = False) -> Tensor:
     if x.layout.has_frozen and stored.requires_grad:  # under export, where autograd does the backward
         stored = torch.where(spread(entries.rows == columns_of(x).frozen, stored), stored.detach(), stored)
     if entries.present is not None:
-        stored.masked_fill_(spread(~entries.present, stored), 0)
+        stored = masked(stored, entries.present)
     return stored.to(sum_dtype(stored.dtype))
 
 
@@ -154,6 +157,22 @@ def read(x: Source, samples: slice = EVERY_SAMPLE, by_field: bool = False) -> Te
     if entries.weight is not None:
         rows = rows * spread(entries.weight, rows)
     return _pool(x, rows) if x.layout.has_bags else rows
+
+
+def read_into(out: Tensor, x: Lookup, samples: slice) -> None:
+    """`out.copy_(read(x, samples))` for a contiguous `out`; a plain gather goes there directly."""
+    if x.values is None and not x.layout.has_padding and not x.layout.has_bags:
+        _gather(x, locate(x, samples)[0], False, out)
+    else:
+        out.copy_(read(x, samples))
+
+
+def masked(rows: Tensor, keep: Tensor) -> Tensor:
+    """`rows` with zeros, even in place of NaN, for the entries that `keep` leaves out."""
+    if not rows.is_cpu or torch.compiler.is_compiling():
+        return torch.where(spread(keep, rows), rows, 0)
+    bits = rows.view(_INTEGERS[rows.itemsize])  # the CPU's `where` is not vectorised
+    return (bits & spread(keep.to(bits.dtype).neg_(), rows)).view(rows.dtype)
 
 
 def spread(per_entry: Tensor, rows: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from fastfm.checks import sum_dtype
 from fastfm.constants import index_tables
 from fastfm.gather import Lookup
 from fastfm.layout import NO_ROW, Layout
-from fastfm.rows import columns_of, locate, resolve, spread, stored_rows
+from fastfm.rows import columns_of, locate, masked, resolve, spread, stored_rows
 
 _FRESH_PAGES = 2**23  # elements from which an allocation comes straight from the operating system
 
@@ -146,7 +146,7 @@ class RowGradients:
         if not route.tables:
             return {}
         if grad is None or not grad.numel():
-            return {slot: torch.zeros_like(x.tables[slot], layout=torch.sparse_coo) for slot in route.tables}
+            return {slot: _empty_coo(x.tables[slot]) for slot in route.tables}
         rows, live = self._targets(*locate(x), True)
         several = len(route.tables) > 1
         by_entry = several or _lies_by_entry(grad)
@@ -204,12 +204,9 @@ class RowGradients:
         if len(self._stacked.tables) > 1:
             rows = rows + self._tensors(False).start
         if live is not None:
-            grad = grad.where(spread(live, grad), 0)
-        by_entry, target = _lies_by_entry(grad), self.dense
-        rows, grad = _flat(rows, by_entry), _flat(grad, by_entry)
-        if target.numel() == target.shape[0]:  # single numbers add several times faster into a vector
-            target, grad = target.view(-1), grad.flatten()
-        target.index_add_(0, rows, grad)
+            grad = masked(grad, live)
+        by_entry = _lies_by_entry(grad)
+        _add_rows(self.dense, _flat(rows, by_entry), _flat(grad, by_entry))
 
     def _keep(self, samples: slice, grad: Tensor, borrowed: bool) -> None:
         batch = self.x.ids.shape[0]
@@ -243,6 +240,21 @@ def deliver(target: Tensor | RowGradients | None, samples: slice, grad: Tensor) 
         target[samples] = grad
 
 
+def _add_rows(target: Tensor, rows: Tensor, grad: Tensor) -> None:
+    width = math.prod(target.shape[1:])
+    if not (target.is_cpu and 0 < width < 16):
+        target.index_add_(0, rows, _with_rows_of(target, grad))
+        return
+    # Narrow rows add several times faster into a vector, and two numbers at a time as one complex.
+    target, grad = target.view(-1), grad.flatten().contiguous()
+    if width % 2 == 0 and grad.storage_offset() % 2 == 0:
+        pair = target.dtype.to_complex()
+        target, grad, width = target.view(pair), grad.view(pair), width // 2
+    if width > 1:
+        rows = torch.add(torch.arange(width, device=rows.device), rows[:, None], alpha=width).view(-1)
+    target.scatter_add_(0, rows, grad)
+
+
 def _can_drop(rows: Tensor) -> bool:
     return rows.is_cpu
 
@@ -257,7 +269,7 @@ def _flat(per_entry: Tensor, by_entry: bool) -> Tensor:
 
 
 def _summed_into_first(keys: Tensor, grad: Tensor) -> Tensor:
-    """torch sums duplicates in the table's precision, so the first of them takes the sum and the rest zero."""
+    """torch sums duplicates in the table's precision, so the first takes their sum and the rest zero."""
     ordered, origin = keys.sort(stable=True)
     return torch.zeros_like(grad).index_add_(0, origin[torch.searchsorted(ordered, keys)], grad)
 
@@ -269,3 +281,7 @@ def _with_rows_of(table: Tensor, grad: Tensor) -> Tensor:
 
 def _coo(table: Tensor, indices: Tensor, values: Tensor) -> Tensor:
     return torch.sparse_coo_tensor(indices, _with_rows_of(table, values), table.shape, check_invariants=False)
+
+
+def _empty_coo(table: Tensor) -> Tensor:
+    return _coo(table, table.new_empty(1, 0, dtype=torch.int64), table.new_empty(0, *table.shape[1:]))

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fastfm.gather import Lookup
 from fastfm.pieces import pieces
-from fastfm.rows import part, read, sample_size
+from fastfm.rows import part, read_into, sample_size
 from fastfm.scatter import RowGradients
 
 
@@ -16,7 +16,7 @@ def evaluate(x: Tensor, options: tuple) -> Tensor:
 
 def forward(outputs: Sequence[Tensor], x: Lookup, options: tuple) -> None:
     for samples in pieces(x.shape[0], sample_size(x), x.device):
-        part(outputs[0], samples).copy_(read(x, samples))
+        read_into(part(outputs[0], samples), x, samples)
 
 
 def backward(

@@ -13,4 +13,4 @@ def with_first_order(result: Tensor, linear: Source | None, samples: slice = EVE
 
 def first_order_backward(grad: Tensor, target: RowGradients | None) -> None:
     if target is not None:
-        target.add(EVERY_SAMPLE, grad[:, None, None].expand(target.x.shape), borrowed=True)
+        target.add(EVERY_SAMPLE, grad.view(-1, 1, 1).expand(target.x.shape), borrowed=True)

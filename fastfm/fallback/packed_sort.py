@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 _HIGH, _LOW = (1, 0) if sys.byteorder == "little" else (0, 1)
-_NEGATIVE_ZERO = np.iinfo(np.int32).min
+_INFINITY = 0x7F800000  # its bits, and the rank of -inf; -0.0 has rank 0, 0.0 has -1, and inf -_INFINITY - 1
 _CHUNK = 2**17  # values that one thread takes at a time
 _SHORT = 128  # up to this length numpy's partition is a full sort
 
@@ -60,35 +60,83 @@ def _flip(bits: np.ndarray) -> np.ndarray:
     return flipped
 
 
-def _halves(keys: np.ndarray) -> np.ndarray:
-    return keys[..., None].view(np.int32)
+def _unpacked(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Views of the high and the low halves."""
+    halves = keys[..., None].view(np.int32)
+    return halves[..., _HIGH], halves[..., _LOW]
+
+
+def _packed(high: np.ndarray, low: np.ndarray) -> np.ndarray:
+    """Keys with each column contiguous."""
+    keys = np.empty(high.shape, np.int64)
+    keys[...] = low
+    _unpacked(keys)[0][...] = high
+    return keys
+
+
+def _best_by_sorting(ranks: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """The k lowest ranks of each column, in order, and their positions."""
+    keys = _packed(ranks, np.arange(ranks.shape[-1]))
+    if keys.shape[-1] > max(_SHORT, 2 * k):
+        keys.partition(k - 1)
+        keys = keys[..., :k]
+    keys.sort()
+    return _unpacked(keys[..., :k])
+
+
+def _best_by_minima(ranks: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """The same for a small k where columns lie side by side, so that one vector spans several."""
+    keys = ranks.astype(np.int64)
+    keys <<= 32
+    keys |= np.arange(ranks.shape[-1])
+    top, lowest = np.iinfo(np.int64).max, keys.min(-1, keepdims=True)
+    best = [lowest]
+    for _ in range(1, k):
+        # This wraps the lowest key round to the top, and keeps the others in order.
+        keys -= lowest - top
+        lowest = keys.min(-1, keepdims=True)
+        best.append(best[-1] + (lowest - top))
+    return _unpacked(np.concatenate(best, -1))
+
+
+def _best_by_scanning(ranks: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """The same for a small k of long columns. argmin finds the first of equals."""
+    columns = np.ascontiguousarray(ranks).reshape(-1, ranks.shape[-1])
+    each = np.arange(len(columns))
+    best, positions = np.empty((2, len(columns), k), np.int32)
+    for place in range(k):
+        positions[:, place] = lowest = columns.argmin(1)
+        best[:, place] = columns[each, lowest]
+        columns[each, lowest] = np.iinfo(np.int32).max
+    return best.reshape(*ranks.shape[:-1], k), positions.reshape(*ranks.shape[:-1], k)
 
 
 def _select(
     by_position: bool, x: np.ndarray, values: np.ndarray, positions: np.ndarray | None = None
 ) -> None:
     length, k = x.shape[-1], values.shape[-1]
-    # By their bits, -0.0 would rank below 0.0, and NaNs by sign and payload.
-    plain = x.view(np.int32).min() != _NEGATIVE_ZERO and not np.isnan(x.max())
-    canonical = x if plain else np.where(np.isnan(x), np.float32("nan"), np.where(x == 0, np.float32(0), x))
-    keys = np.empty(x.shape, np.int64)
-    keys[...] = np.arange(length)
-    _halves(keys)[..., _HIGH] = ~_flip(canonical.view(np.int32))
-    if length > max(_SHORT, 2 * k):
-        keys.partition(k - 1)
-        keys = keys[..., :k]
-    keys.sort()
-    ranks, chosen = _halves(keys)[..., :k, _HIGH], _halves(keys)[..., :k, _LOW]
+    ranks = ~_flip(x.view(np.int32).copy(order="K"))
+    # By their bits, -0.0 would rank after 0.0, and NaNs by sign and payload.
+    plain = (
+        ranks.min() >= -_INFINITY - 1 and ranks.max() <= _INFINITY and np.count_nonzero(ranks) == ranks.size
+    )
+    if not plain:
+        ranks[ranks == 0] = -1
+        ranks[np.isnan(x)] = -_INFINITY - 2
+    if length >= _SHORT and k <= min(length // 32, 24):
+        ranks, chosen = _best_by_scanning(ranks, k)
+    elif k <= min(length // 4, 5) and ranks.strides[-1] >= 1024:
+        ranks, chosen = _best_by_minima(ranks, k)
+    else:
+        ranks, chosen = _best_by_sorting(ranks, k)
     if by_position:
-        keys = np.empty(values.shape, np.int64)
-        halves = _halves(keys)
-        halves[..., _HIGH], halves[..., _LOW] = chosen, ranks
+        keys = _packed(chosen, ranks)
         keys.sort()
-        ranks, chosen = halves[..., _LOW], halves[..., _HIGH]
-    if plain:
+        chosen, ranks = _unpacked(keys)
+    if plain:  # decoding is several times faster than gathering
         bits = values.view(np.int32)
         bits[...] = ranks
-        np.copyto(bits, _flip(~bits))
+        bits[...] = _flip(~bits)
     else:
         values[...] = np.take_along_axis(x, chosen, -1)
     if positions is not None:

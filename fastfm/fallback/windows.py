@@ -9,14 +9,13 @@ dilation of 1; `fastfm.convolution` does the rest.
 import torch
 from torch import Tensor
 
+from fastfm.fallback.precision import has_exact_cpu_matmul
 from fastfm.fallback.selection import unselect
 from fastfm.options import ConvOptions
 
 
 def applies(weight: Tensor, options: ConvOptions) -> bool:
-    # torch's flag for matrix products has no say over a convolution's precision.
-    exact = torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")
-    return weight.is_cpu and options.stride == options.dilation == 1 and exact
+    return options.stride == options.dilation == 1 and has_exact_cpu_matmul(weight)
 
 
 def _windows(rows: Tensor, height: int) -> Tensor:

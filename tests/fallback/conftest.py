@@ -1,0 +1,9 @@
+import pytest
+
+import fastfm
+
+
+@pytest.fixture(autouse=True)
+def torch_backend():
+    with fastfm.backend("torch"):
+        yield
