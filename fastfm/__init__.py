@@ -1,8 +1,12 @@
 """Fused feature interactions for PyTorch."""
 
-from fastfm import nn, reference
+import importlib
+from types import ModuleType
+
+from fastfm import models, nn, optim, reference
 from fastfm.backends import backend
 from fastfm.gather import Lookup, lookup
+from fastfm.integrations import fuse
 from fastfm.ops.conv_topk import conv_topk
 from fastfm.ops.ffm import ffm
 from fastfm.ops.fm import bi_interaction, fm
@@ -18,11 +22,20 @@ __all__ = [
     "conv_topk",
     "ffm",
     "fm",
+    "fuse",
     "fwfm",
     "kmax_pool",
     "kmax_schedule",
     "lookup",
+    "models",
     "nn",
+    "optim",
     "pairwise_dot",
     "reference",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "train":  # on first use, because it needs pandas and scikit-learn
+        return importlib.import_module("fastfm.train")
+    raise AttributeError(f"module 'fastfm' has no attribute {name!r}")

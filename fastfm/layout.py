@@ -1,6 +1,7 @@
 """The static half of a lookup: where each field finds its ids and its rows."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 NO_PADDING = -(2**63)
@@ -31,7 +32,7 @@ class Options(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """Built once per distinct lookup, so caches on the per-call path key on its identity."""
+    """Built once per distinct lookup, and cheap to hash, for the caches on the per-call path."""
 
     recipe: tuple  # the plain values that `planning.plan_layout` rebuilds this from
     options: Options
@@ -43,8 +44,18 @@ class Layout:
     has_frozen: bool
     has_bags: bool
 
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self.recipe)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        # By value, because torch.compile builds a new layout each time that one leaves a graph.
+        return isinstance(other, Layout) and self.recipe == other.recipe
+
     def __reduce__(self) -> tuple:
-        """A copy or an unpickled layout is the cached one, so that those caches still hit."""
         from fastfm.planning import cached_layout  # which imports this module
 
         return cached_layout, self.recipe

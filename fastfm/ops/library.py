@@ -75,7 +75,9 @@ def register(op: "Op") -> Callable[..., Tensor]:
     def forward(
         tensors: list[Tensor], static: str, dtype: torch.dtype, backend: str, saving: bool
     ) -> list[Tensor]:
-        return op.forward(*unpack(tensors, static), dtype, backend, saving)
+        operands, options = unpack(tensors, static)
+        op.refuse_freed(tensors, operands)
+        return op.forward(operands, options, dtype, backend, saving)
 
     @forward.register_fake
     def _(tensors: list[Tensor], static: str, dtype: torch.dtype, backend: str, saving: bool) -> list[Tensor]:
@@ -91,7 +93,9 @@ def register(op: "Op") -> Callable[..., Tensor]:
         backend: str,
         needs: list[bool],
     ) -> list[Tensor]:
-        return _buffers(op.backward(grad, outputs, *unpack(tensors, static), backend, needs))
+        operands, options = unpack(tensors, static)
+        op.refuse_freed(tensors, operands)
+        return _buffers(op.backward(grad, outputs, operands, options, backend, needs))
 
     @backward.register_fake
     def _(

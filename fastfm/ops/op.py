@@ -138,6 +138,11 @@ class Op:
                 "use the op of the same name in fastfm.reference"
             )
 
+    def refuse_freed(self, tensors: Sequence[Tensor], operands: Sequence[Operand]) -> None:
+        for tensor in tensors:
+            if not tensor.untyped_storage().nbytes() and tensor.numel():
+                raise ValueError(_SHARDED.format(self._name_of(tensor, operands)))
+
     def _needs_dispatcher(self, operands: Sequence[Operand], tensors: list[Tensor]) -> bool:
         """True for meta, fake and wrapper tensors, and under a tracer. Raises on what no kernel may read."""
         if torch._C._are_functorch_transforms_active():
@@ -159,8 +164,8 @@ class Op:
                 raise TypeError(f"{self._name_of(tensor, operands)} must be strided, got {tensor.layout}")
             if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
                 needed = True
-            elif not tensor.untyped_storage().nbytes() and tensor.numel():
-                raise ValueError(_SHARDED.format(self._name_of(tensor, operands)))
+            else:
+                self.refuse_freed([tensor], operands)
         return needed
 
     def _check_devices(self, operands: Sequence[Operand], tensors: list[Tensor]) -> None:
@@ -229,6 +234,7 @@ class _Function(torch.autograd.Function):
         op.refuse_second_derivative()
         saved = ctx.saved_tensors
         operands = unflatten(saved, structure)
+        op.refuse_freed(saved[:count], operands)
         gradients = op.backward(grad, saved[count:], operands, options, backend, ctx.needs_input_grad[1:])
         flat: list[Tensor | None] = [None]
         for operand, gradient in zip(operands, gradients, strict=True):

@@ -1,0 +1,160 @@
+"""DeepCTR-Torch: a table per field, and all inputs side by side in one float matrix `X`."""
+
+from itertools import combinations
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastfm.checks import sum_dtype
+from fastfm.gather import lookup
+from fastfm.integrations.convolution import DEEPCTR_POOL
+from fastfm.integrations.rules import is_plain, replaces
+from fastfm.integrations.shared import Bag, gather_fields, pair_dots, pair_sum, tables_obstacle
+from fastfm.ops.kmax_pool import kmax_pool
+
+LAYERS = "deepctr_torch.layers.interaction"
+PAST_THE_END = -(2**62)  # stands for the ids beyond a sequence's length
+
+
+def _sorted(columns: Any) -> tuple[list, list, list]:
+    """Feature columns by kind: single-valued, multi-valued, numeric."""
+    single: list = []
+    multiple: list = []
+    numeric: list = []
+    for column in columns:
+        if hasattr(column, "maxlen"):
+            multiple.append(column)
+        else:
+            (single if hasattr(column, "embedding_name") else numeric).append(column)
+    return single, multiple, numeric
+
+
+def _obstacle(owner: Any, multiple: list) -> str | None:
+    for column in multiple:
+        if column.combiner not in ("sum", "mean"):
+            return f"field {column.name} pools by {column.combiner}, which a lookup does not"
+    return tables_obstacle(owner.embedding_dict._modules.items())
+
+
+def _slices(X: Tensor, index: dict, columns: list) -> list[Tensor]:
+    """The columns' parts of `X`, with neighbours joined."""
+    spans: list[tuple[int, int]] = []
+    for column in columns:
+        start, end = index[column.name]
+        spans.append((spans.pop()[0] if spans and spans[-1][1] == start else start, end))
+    return [X[:, start:end] for start, end in spans]
+
+
+def _embed(owner: Any, X: Tensor, single: list, multiple: list) -> Tensor:
+    """`[B, F, D]`, with the single-valued fields first."""
+    index, by_name = owner.feature_index, owner.embedding_dict._modules
+    tables = [by_name[column.embedding_name] for column in (*single, *multiple)]
+    ids, bags, values = _slices(X, index, single), {}, {}
+    for field, column in enumerate(multiple, len(single)):
+        (piece,) = _slices(X, index, [column])
+        width, padding = piece.shape[1], 0
+        if column.length_name is not None:  # then id 0 is an ordinary row
+            length, padding = X[:, slice(*index[column.length_name])].long(), PAST_THE_END
+            piece = torch.where(torch.arange(width, device=X.device) < length, piece.long(), padding)
+            if column.combiner == "mean":  # DeepCTR divides by the length, even one above maxlen
+                values[len(ids)] = width / length.clamp(min=width).to(sum_dtype(tables[0].weight.dtype))
+        ids.append(piece)
+        bags[field] = Bag(width, padding, column.combiner)
+    return gather_fields(ids, tables, bags, values).dense()
+
+
+@replaces(
+    "deepctr_torch.models.basemodel.BaseModel",
+    "lookup",
+    method="input_from_feature_columns",
+    obstacle=lambda model: _obstacle(model, _sorted(model.dnn_feature_columns)[1]),
+)
+def _inputs(
+    model: Any, X: Tensor, feature_columns: Any, embedding_dict: Any, support_dense: bool = True
+) -> tuple[list[Tensor], list[Tensor]] | None:
+    if feature_columns is not model.dnn_feature_columns or embedding_dict is not model.embedding_dict:
+        return None
+    single, multiple, numeric = _sorted(feature_columns)
+    if numeric and not support_dense:
+        return None
+    numbers = [X[:, slice(*model.feature_index[column.name])] for column in numeric]
+    return list(_embed(model, X, single, multiple).split(1, 1)), numbers
+
+
+@replaces(
+    "deepctr_torch.models.basemodel.Linear",
+    "lookup",
+    concerns=lambda layer: len(layer.embedding_dict) > 0,
+    obstacle=lambda layer: _obstacle(layer, layer.varlen_sparse_feature_columns),
+)
+def _linear(layer: Any, X: Tensor, sparse_feat_refine_weight: Tensor | None = None) -> Tensor:
+    weights = _embed(layer, X, layer.sparse_feature_columns, layer.varlen_sparse_feature_columns)
+    if sparse_feat_refine_weight is not None:
+        weights = weights * sparse_feat_refine_weight.unsqueeze(2)
+    logits = weights.sum(1)
+    if layer.dense_feature_columns:
+        logits = (
+            logits + torch.cat(_slices(X, layer.feature_index, layer.dense_feature_columns), 1) @ layer.weight
+        )
+    return logits.to(X.dtype)
+
+
+def _pairs_obstacle(model: Any) -> str | None:
+    pairs = model.second_order_embedding_dict._modules
+    for name, pair in pairs.items():
+        if not is_plain(pair, "deepctr_torch.models.onn.Interac"):
+            return f"pair {name} has a hook or another class"
+    return tables_obstacle(
+        [(name, table) for name, pair in pairs.items() for table in pair._modules.values()]
+    )
+
+
+@replaces(
+    "deepctr_torch.models.onn.ONN",
+    "lookup of the field-aware tables",
+    method="_ONN__input_from_second_order_column",
+    obstacle=_pairs_obstacle,
+)
+def _field_aware(
+    model: Any, X: Tensor, feature_columns: Any, second_order_embedding_dict: Any
+) -> list[Tensor]:
+    """ONN keeps two tables for each pair of fields, which `ffm` cannot read in place."""
+    names = [column.embedding_name for column in _sorted(feature_columns)[0]]
+    ids = {name: X[:, model.feature_index[name][0]] for name in names}
+    pairs = list(combinations(names, 2))
+    layers = [second_order_embedding_dict["+".join(pair)] for pair in pairs]
+    left, right = (
+        lookup(torch.stack([ids[pair[side]] for pair in pairs], 1).long(), tables).dense()
+        for side, tables in enumerate([[each.emb1 for each in layers], [each.emb2 for each in layers]])
+    )
+    return [(left * right).flatten(1).unsqueeze(1)]  # its one caller joins the pairs side by side
+
+
+@replaces(f"{LAYERS}.FM", "fm")
+def _machine(layer: Any, inputs: Tensor) -> Tensor | None:
+    return pair_sum(inputs, True)
+
+
+@replaces(f"{LAYERS}.BiInteractionPooling", "bi_interaction")
+def _bi_interaction(layer: Any, inputs: Tensor) -> Tensor | None:
+    pooled = pair_sum(inputs, False)
+    return None if pooled is None else pooled.unsqueeze(1)
+
+
+@replaces(
+    f"{LAYERS}.InnerProductLayer",
+    "pairwise_dot",
+    obstacle=lambda layer: (
+        None if layer.reduce_sum else "reduce_sum=False keeps every product, so there is no sum to fuse"
+    ),
+)
+def _inner_product(layer: Any, inputs: list[Tensor]) -> Tensor | None:
+    if any(field.ndim != 3 or field.shape[1] != 1 for field in inputs):
+        return None
+    return pair_dots(torch.cat(list(inputs), 1)).unsqueeze(2)
+
+
+@replaces(DEEPCTR_POOL, "kmax_pool")
+def _kmax(layer: Any, inputs: Tensor) -> Tensor:
+    return kmax_pool(inputs, layer.k, layer.axis)

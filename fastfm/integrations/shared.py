@@ -1,0 +1,94 @@
+"""What several libraries' rules have in common."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fastfm.checks import is_autocasting
+from fastfm.gather import Lookup, Table, lookup
+from fastfm.integrations.rules import is_intercepted
+from fastfm.ops.fm import bi_interaction, fm
+from fastfm.ops.pairwise import pairwise_dot
+
+
+class Bag(NamedTuple):
+    width: int = 1
+    padding: int | None = None
+    pool: str = "sum"
+
+
+def table_obstacle(table: Any, cls: type = nn.Embedding) -> str | None:
+    """Why reading the weight is not the same as calling `table`."""
+    if type(table) is not cls:
+        return f"is a {type(table).__name__}"
+    if is_intercepted(table):
+        return "has a hook"
+    if table.max_norm is not None or table.scale_grad_by_freq:
+        return "has max_norm or scale_grad_by_freq"
+    return None
+
+
+def tables_obstacle(tables: Iterable[tuple[str, Any]], cls: type = nn.Embedding) -> str | None:
+    """Why some named tables cannot be read by one lookup."""
+    first = None
+    for name, table in tables:
+        reason = table_obstacle(table, cls)
+        if reason is not None:
+            return f"table {name} {reason}"
+        row = row_type(table)
+        if first is not None and row != first:
+            return "its tables differ in width, dtype or device"
+        first = row
+    return "it has no tables" if first is None else None
+
+
+def row_type(table: Any) -> tuple:
+    weight = table._parameters.get("weight") if isinstance(table, nn.Module) else table
+    if weight is None:  # as in nn.DataParallel's replicas
+        weight = table.weight
+    return weight.shape[-1], weight.dtype, weight.device
+
+
+def gather_fields(
+    ids: Sequence[Tensor],
+    tables: Sequence[Table],
+    bags: Mapping[int, Bag],
+    values: Mapping[int, Tensor],
+) -> Lookup:
+    """One lookup over a table per field.
+
+    Args:
+        ids: `[B]` or `[B, n]` pieces of any dtype, to be laid side by side and truncated to integers.
+        bags: by field, for the multi-valued ones.
+        values: by piece, for those that have any.
+    """
+    if len({piece.dtype for piece in ids}) > 1:  # promotion to float would lose the digits of large ids
+        ids = [piece.long() for piece in ids]
+    options: dict[str, Any] = {}
+    if bags:
+        per_field = [bags.get(field, Bag()) for field in range(len(tables))]
+        options["bag_sizes"], options["padding_idx"], options["pool"] = zip(*per_field, strict=True)
+    if values:
+        one = next(iter(values.values())).new_ones(())
+        options["values"] = torch.column_stack(
+            [values.get(at, one).expand(piece.shape) for at, piece in enumerate(ids)]
+        )
+    joined = ids[0] if len(ids) == 1 and ids[0].ndim == 2 else torch.column_stack(list(ids))
+    return lookup(joined.long(), tables, **options)
+
+
+def pair_sum(x: Tensor, over_width: bool) -> Tensor | None:
+    """The usual FM layer: `[B, 1]` if summed over the width too, else `[B, D]`."""
+    if x.ndim != 3:
+        return None
+    return fm(x).unsqueeze(1) if over_width else bi_interaction(x)
+
+
+def pair_dots(x: Tensor) -> Tensor:
+    """`pairwise_dot` for a layer that multiplies and sums, which autocast leaves in full precision."""
+    if not is_autocasting(x.device):
+        return pairwise_dot(x)
+    with torch.autocast(x.device.type, enabled=False):
+        return pairwise_dot(x)

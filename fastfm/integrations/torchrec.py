@@ -1,0 +1,64 @@
+"""TorchRec's DLRM."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastfm.checks import autocast_dtype
+from fastfm.gather import lookup
+from fastfm.integrations.rules import is_plain, leaves, replaces
+from fastfm.integrations.shared import tables_obstacle
+from fastfm.ops.pairwise import pairwise_dot
+
+leaves(
+    "torchrec.modules.deepfm.FactorizationMachine",
+    "it flattens the fields into one vector first, so it is not the standard FM",
+)
+
+
+def _obstacle(arch: Any) -> str | None:
+    collection = arch.embedding_bag_collection
+    if not is_plain(collection, "torchrec.modules.embedding_modules.EmbeddingBagCollection"):
+        return "its tables are sharded, quantised or hooked"
+    tables = collection.embedding_bags._modules
+    reason = tables_obstacle(tables.items(), nn.EmbeddingBag)
+    if reason is None and any(table.sparse or table.padding_idx is not None for table in tables.values()):
+        return "a table has sparse or padding_idx set"
+    return reason
+
+
+@replaces("torchrec.models.dlrm.SparseArch", "lookup, on batches with one id per field", obstacle=_obstacle)
+def _embedding(arch: Any, features: Any) -> Tensor | None:
+    # A compiled graph cannot branch on the lengths.
+    if torch.compiler.is_compiling() or type(features).__name__ != "KeyedJaggedTensor":
+        return None
+    if features.variable_stride_per_key() or features.inverse_indices_or_none() is not None:
+        return None
+    collection, keys, ids = arch.embedding_bag_collection, features.keys(), features.values()
+    shape = len(keys), features.stride()
+    if ids.is_meta or len(ids) != shape[0] * shape[1] or not (features.lengths() == 1).all():
+        return None
+    names = arch.sparse_feature_names
+    if len(set(names)) < len(names):
+        return None
+
+    def by_field(flat: Tensor) -> Tensor:
+        rows = flat.view(shape)
+        return rows.t() if keys == names else torch.stack([rows[keys.index(name)] for name in names], 1)
+
+    bags = zip(collection.embedding_bags.values(), collection._feature_names, strict=True)
+    tables = [bag.weight for bag, served in bags for _ in served]
+    values = by_field(features.weights()) if collection.is_weighted() else None
+    return lookup(by_field(ids), tables, values=values).dense().float()
+
+
+@replaces("torchrec.models.dlrm.InteractionArch", "pairwise_dot")
+def _interaction(arch: Any, dense_features: Tensor, sparse_features: Tensor) -> Tensor | None:
+    fields, device = sparse_features.shape[1], dense_features.device
+    every_pair = fields > 0 and arch.triu_indices.shape[1] == fields * (fields + 1) // 2
+    if not every_pair or autocast_dtype(device, dense_features.dtype) != autocast_dtype(
+        device, sparse_features.dtype
+    ):
+        return None
+    return torch.cat([dense_features, pairwise_dot(sparse_features, first=dense_features)], 1)

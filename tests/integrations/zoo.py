@@ -1,0 +1,187 @@
+"""The peers' real models, built over given field sizes, for the tests and the benchmark.
+
+Each builder returns a model and a function from `[B, F]` ids to that model's arguments. With `mixed`,
+a model also gets every other kind of field that its library has, derived from the same ids.
+"""
+
+import torch
+from torch import nn
+
+from tests.peers import require
+
+BAG = 3
+
+
+def bag(ids, size):
+    """`[B, BAG]` ids below `size`, with zeros here and there, and some bags all zeros."""
+    return (ids[:, :BAG] * ids[:, :1]) % size
+
+
+def number(ids, dtype):
+    return (ids[:, 1] - 1).to(dtype) / 4
+
+
+def torchfm(name, sizes, dim, hidden, mixed):
+    deep = dict(mlp_dims=hidden, dropout=0.0)
+    twice = dict(mlp_dims=hidden, dropouts=(0.0, 0.0))
+    module, cls, options = {
+        "FM": ("fm", "FactorizationMachineModel", {}),
+        "FFM": ("ffm", "FieldAwareFactorizationMachineModel", {}),
+        "DeepFM": ("dfm", "DeepFactorizationMachineModel", deep),
+        "NFM": ("nfm", "NeuralFactorizationMachineModel", twice),
+        "FNFM": ("fnfm", "FieldAwareNeuralFactorizationMachineModel", twice),
+        "PNN": ("pnn", "ProductNeuralNetworkModel", deep),
+        "DCN": ("dcn", "DeepCrossNetworkModel", dict(deep, num_layers=1)),
+    }[name]
+    return getattr(require(f"torchfm.model.{module}"), cls)(sizes, dim, **options), lambda ids, dtype: (ids,)
+
+
+def deepctr(name, sizes, dim, hidden, mixed, **options):
+    inputs = require("deepctr_torch.inputs")
+    columns = [inputs.SparseFeat(f"c{f}", size, dim) for f, size in enumerate(sizes)]
+    if mixed:
+
+        def sequence(name, combiner, length=None):
+            shared = inputs.SparseFeat(name, sizes[0], dim, embedding_name="c0")
+            return inputs.VarLenSparseFeat(shared, BAG, combiner, length)
+
+        columns[1:1] = [] if name == "CCPM" else [inputs.DenseFeat("price")]
+        columns += [sequence("a", "mean"), sequence("b", "sum"), sequence("c", "mean", "length")]
+    if name != "AFM":
+        options["afn_dnn_hidden_units" if name == "AFN" else "dnn_hidden_units"] = hidden
+    else:
+        options["use_attention"] = False
+        columns = [column for column in columns if column.name != "price"]
+    model = getattr(require("deepctr_torch.models"), name)(
+        *[columns] * (1 if name == "PNN" else 2), **options
+    )
+
+    def arguments(ids, dtype):
+        if not mixed:
+            return (ids.to(dtype),)
+        named = {f"c{f}": column for f, column in enumerate(ids.unbind(1))}
+        named |= dict.fromkeys("abc", bag(ids, sizes[0]))
+        named |= dict(price=number(ids, dtype), length=ids[:, 2] % (BAG + 2))  # 0 to beyond maxlen
+        return (torch.column_stack([named[key].to(dtype) for key in model.feature_index]),)
+
+    return model, arguments
+
+
+class FuxiModel(nn.Module):
+    """FuxiCTR's wheel has the layers, but none of the models that use them."""
+
+    def __init__(self, name, features, dim, hidden):
+        super().__init__()
+        layers, fields = require("fuxictr.pytorch.layers"), features.num_fields
+        self.embedding = layers.FeatureEmbedding(features, dim)
+        self.fm = layers.FactorizationMachine(features) if name.endswith("FM") and name != "NFM" else None
+        if name == "CCPM":
+            self.inner = nn.Sequential(nn.Unflatten(1, (1, fields)))
+            for before, after, height, k in [(1, 4, 3, max(3, fields // 2)), (4, 2, 2, 3)]:
+                self.inner.append(nn.ZeroPad2d((0, 0, height - 1, height - 1)))
+                self.inner.extend(
+                    [nn.Conv2d(before, after, (height, 1)), layers.KMaxPooling(k, 2), nn.Tanh()]
+                )
+            width = 2 * 3 * dim
+        elif name == "NFM":
+            self.inner, width = layers.InnerProductInteraction(fields, "bi_interaction"), dim
+        elif name == "PNN":
+            self.inner = layers.InnerProductInteraction(fields, "inner_product")
+            width = self.inner.interaction_units
+        else:
+            self.inner, width = nn.Identity(), fields * dim
+        self.mlp = None if name == "FM" else layers.MLP_Block(width, list(hidden), output_dim=1)
+
+    def forward(self, inputs):
+        embedded = self.embedding(inputs)
+        logits = 0 if self.fm is None else self.fm(inputs, embedded)
+        return (logits if self.mlp is None else logits + self.mlp(self.inner(embedded).flatten(1))).sigmoid()
+
+
+def fuxi_features(sizes, mixed):
+    features = require("fuxictr.features").FeatureMap("clicks", "")
+    for f, size in enumerate(sizes):
+        features.features[f"c{f}"] = dict(
+            type="categorical", source=f"s{f % 2}", vocab_size=size, padding_idx=0
+        )
+    if mixed:
+        sequence = dict(features.features["c0"], type="sequence", share_embedding="c0")
+        features.features["a"] = dict(sequence, feature_encoder="layers.MaskedAveragePooling()")
+        features.features["b"] = dict(sequence, feature_encoder="layers.MaskedSumPooling()")
+        features.features["price"] = dict(type="numeric", source="s0")
+    features.num_fields = features.get_num_fields()
+    return features
+
+
+def named_inputs(ids, dtype, sizes, mixed):
+    named = {f"c{f}": column for f, column in enumerate(ids.unbind(1))}
+    if mixed:  # in another order than the model's, and in several dtypes
+        named = (
+            dict(price=number(ids, dtype), b=bag(ids, sizes[0]).int(), a=bag(ids, sizes[0]).double()) | named
+        )
+    return (named,)
+
+
+def fuxictr(name, sizes, dim, hidden, mixed):
+    features = fuxi_features(sizes, mixed)
+    if name == "CCPM":  # its numeric fields are float32 whatever the model is
+        features.features.pop("price", None)
+        features.num_fields = features.get_num_fields()
+
+    def arguments(ids, dtype):
+        (named,) = named_inputs(ids, dtype, sizes, mixed)
+        return ({key: value for key, value in named.items() if key in features.features},)
+
+    return FuxiModel(name, features, dim, hidden), arguments
+
+
+def rechub(name, sizes, dim, hidden, mixed):
+    kinds, models = require("torch_rechub.basic.features"), require("torch_rechub.models.ranking")
+
+    def fields(width, repeat=1):
+        return [kinds.SparseFeature(f"c{f}", size * repeat, width) for f, size in enumerate(sizes)]
+
+    features, numbers, mlp = fields(dim), [], dict(dims=list(hidden))
+    if mixed:
+        numbers = [kinds.DenseFeature("price")]
+        features += [
+            kinds.SequenceFeature("a", sizes[0], dim, "mean", shared_with="c0", padding_idx=0),
+            kinds.SequenceFeature("b", sizes[0], dim, "sum"),
+        ]
+    if name == "DeepFFM":
+        model = models.DeepFFM(fields(1), fields(dim, len(sizes)), dim, mlp)
+    elif name == "AFM":
+        model = models.AFM(features, dim)
+    else:
+        model = models.DeepFM(numbers + features, features, mlp)
+    return model, lambda ids, dtype: named_inputs(ids, dtype, sizes, mixed)
+
+
+def torchrec(name, sizes, dim, hidden, mixed):
+    library = require("torchrec")
+    keys = [f"c{f}" for f in range(len(sizes))]
+    tables = [
+        library.EmbeddingBagConfig(size, dim, f"t{key}", feature_names=[key])
+        for key, size in zip(keys, sizes, strict=True)
+    ]
+    if mixed:  # a table that serves two fields, weights, and inputs in another order
+        tables[0].feature_names.append("again")
+        keys = ["again", *keys]
+    collection = library.EmbeddingBagCollection(tables, is_weighted=mixed)
+
+    def arguments(ids, dtype):
+        flat = (torch.column_stack([bag(ids, sizes[0])[:, 1], ids]) if mixed else ids).t().flatten()
+        weights = (flat + 1).to(dtype) / 4 if mixed else None
+        features = library.KeyedJaggedTensor(keys, flat, weights, lengths=torch.ones_like(flat))
+        return ids[:, :2].to(dtype).log1p(), features
+
+    return require("torchrec.models.dlrm").DLRM(collection, 2, [dim], [*hidden, 1]), arguments
+
+
+BUILDERS = {builder.__name__: builder for builder in (torchfm, deepctr, fuxictr, rechub, torchrec)}
+
+
+def build(label, sizes, dim, hidden, mixed=False, **options):
+    """`label` is such as "torchfm-FM"."""
+    library, name = label.split("-")
+    return BUILDERS[library](name, list(sizes), dim, hidden, mixed, **options)
