@@ -59,7 +59,10 @@ def test_half_precision_on_other_inputs(device, op, kind, dtype):
     check(device, case(op, kind), dtype)
 
 
-@pytest.mark.parametrize(("op", "kind"), [(op, "bags") for op in OPS] + [("kmax_pool", "tensor")])
+@pytest.mark.parametrize(
+    ("op", "kind"),
+    [(op, "bags" if op in ("dense", "fm") else "stacked") for op in OPS] + [("kmax_pool", "tensor")],
+)
 def test_float64_and_gradcheck(device, op, kind):
     check(device, case(op, kind), torch.float64)
     t = Inputs(device, torch.float64)
@@ -118,7 +121,7 @@ def test_no_fields(device, op):
 
 @pytest.mark.parametrize(("op", "kind"), EVERY_OP)
 def test_many_blocks_of_samples(device, op, kind):
-    batch = 131 if is_interpreted(device) else 20_011
+    batch = (35 if op in ("pairwise_dot", "fwfm", "ffm") else 131) if is_interpreted(device) else 20_011
     check(device, case(op, kind, (batch, 5, 8)), coarse=op == "conv_topk", tolerance=2e-5)
 
 

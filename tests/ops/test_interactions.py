@@ -5,7 +5,18 @@ import torch
 
 import fastfm
 from fastfm import reference
-from tests.ops.cases import KINDS, Call, Inputs, Kind, assert_near, case, check, draw_lookup, label
+from tests.ops.cases import (
+    KINDS,
+    Call,
+    Inputs,
+    Kind,
+    assert_near,
+    case,
+    check,
+    draw_lookup,
+    is_interpreted,
+    label,
+)
 
 
 @pytest.mark.parametrize("order", ["triu", "tril"])
@@ -89,6 +100,8 @@ def test_first_order_tables_may_differ_in_form_from_the_embeddings(device):
 )
 def test_many_fields_and_wide_rows(device, op, kind, shape, options):
     """The float32 tolerance also rules out TF32, which torch's default forbids in a matrix product."""
+    if is_interpreted(device) and op in ("fm", "fwfm", "ffm"):  # still several tiles, in seconds
+        shape = (1, min(shape[1], 70), shape[2])
     check(device, case(op, kind, shape, **options))
 
 

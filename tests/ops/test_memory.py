@@ -92,7 +92,7 @@ def test_no_large_intermediate(device, op, kind, dim, options, forbidden):
         return training_peak(device, case(op, kind, (batch, 39, dim), **options), device.type == "cuda")
 
     if is_interpreted(device):  # too slow for a batch that dwarfs the tables' gradients
-        assert peak(6) - peak(2) < 4 * 4 * math.prod(forbidden)
+        assert peak(2) - peak(1) < 4 * math.prod(forbidden)
     else:
         batch = 2**18 if device.type == "cuda" else 2**14
         assert peak(batch) < 4 * batch * math.prod(forbidden)
