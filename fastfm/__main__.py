@@ -28,12 +28,12 @@ def _trial(op: str, batch: int) -> Trial:
     return Trial(op, replace(WORKLOAD, batch=batch), "dense" if op == "kmax_pool" else "lookup")
 
 
-def check_ops() -> list[str]:
+def check_ops(batch: int) -> list[str]:
     """Returns the ops that disagree with their reference."""
     print("\nResults and gradients against fastfm.reference")
     failed = []
     for op in TASKS:
-        trial = _trial(op, 16)
+        trial = _trial(op, batch)
         given = trial.new_input()
         try:
             with exact_convolutions():
@@ -85,8 +85,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     torch.manual_seed(0)
     backend = backend_for(torch.empty(0, device=DEVICE))
     print(f'{versions()}\n{device_name(DEVICE)}, backend "{backend}"')
-    failed = check_ops()
-    if backend == "triton" and DEVICE.type == "cpu":
+    interpreted = backend == "triton" and DEVICE.type == "cpu"
+    failed = check_ops(2 if interpreted else 16)
+    if interpreted:
         print("\nNo training or timing: on a CPU the kernels are only interpreted.")
     elif not failed:
         failed = check_learning()
