@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 
 import fastfm
-from benchmarks.harness import OURS, rotating
+from benchmarks.harness import rotating
+from benchmarks.verdict import OURS
 from benchmarks.workloads import DEVICE, ON_GPU, WORKLOADS
 from fastfm import optim
 from fastfm.selfcheck import peers
@@ -116,7 +117,11 @@ def same_updates(ours, theirs):
 
 @pytest.mark.parametrize(
     ("name", "rule"),
-    [*(("criteo4k", rule) for rule in MOMENTS), ("criteo64k", "Adam"), ("dlrm", "Adagrad"), ("dlrm", "Adam")],
+    [
+        *(("criteo4k", rule) for rule in MOMENTS),
+        ("criteo64k", "Adam"),
+        *(pytest.param("dlrm", rule, marks=pytest.mark.xdist_group("dlrm")) for rule in ("Adagrad", "Adam")),
+    ],
 )
 def test_step(compare, name, rule):
     if name == "criteo64k" and not ON_GPU:
@@ -134,6 +139,7 @@ def test_step(compare, name, rule):
     compare(contenders, work=f"FM step, {rule}", workload=name, check=same_updates, target=5 if ON_GPU else 2)
 
 
+@pytest.mark.xdist_group("dlrm")
 @pytest.mark.parametrize("millions", [1, 8, 33])
 def test_step_by_table_size(compare, millions):
     """Criteo's batches hashed into ever larger tables, so that the touched rows stay about as many."""

@@ -28,7 +28,8 @@ _ROUNDS = 3
 
 class _Scratch(NamedTuple):
     owner: Tensor  # [V] int32
-    # Entries of -0.0 touch nothing (see fastfm.scatter). 0: all are such; 1: those of row 0 are; 2: neither.
+    # Blank entries stand for padding (see fastfm.scatter): -0.0, or on row 0 either zero, as coalescing
+    # loses the sign. 0: every entry is blank; 1: those of row 0 are; 2: row 0 is touched.
     reach: Tensor
     rate: Tensor  # this step's learning rate, with its corrections
 
@@ -67,7 +68,7 @@ def _claim(
         column = start + tl.arange(0, COLUMNS)[None, :]
         inside = valid & (column < WIDTH)
         grad = tl.load(values + at * WIDTH + column, inside, 0.0).to(sums.dtype.element_ty)
-        blank = (grad == 0) & (grad.to(tl.float32).to(tl.int32, bitcast=True) < 0)
+        blank = (grad == 0) & ((row == 0) | (grad.to(tl.float32).to(tl.int32, bitcast=True) < 0))
         level = tl.maximum(level, tl.max(tl.where(inside & ~blank, tl.where(row == 0, 2, 1), 0)))
         grad, kept = combine_duplicates(row, grad, valid, ROUNDS)
         tl.store(sums + at * WIDTH + column, grad, inside & kept)
@@ -244,6 +245,7 @@ def update(
     means, squares = (None, None, *moments)[-2:]
     if squares is not None and squares.shape != table.shape:
         rule = "rowwise"
+    layout: tuple[int, ...]
     if table.is_contiguous():
         layout = (width, width, 0, 1)
     elif table.ndim == 3:

@@ -89,10 +89,13 @@ def _combine(table: Tensor, rows: Tensor, values: Tensor) -> tuple[Tensor, Tenso
     first, last = distinct[0].item(), distinct[-1].item()
     if first < 0 or last >= len(table):
         raise IndexError(f"a sparse gradient names rows {first} to {last}, but its table has {len(table)}")
-    if first == 0 and len(starts) > 1 and _is_blank(values[order[: starts[1]]]):
-        # An accumulated batch that touched nothing: see fastfm.scatter.
-        distinct, order, starts = distinct[1:], order[starts[1] :], starts[1:] - starts[1]
-    return distinct, functional.embedding_bag(order, values.contiguous(), starts, mode="sum")
+    totals = functional.embedding_bag(order, values.contiguous(), starts, mode="sum")
+    # Off the CPU, a batch of nothing but padding leaves -0.0 on row 0, and coalescing may lose the sign.
+    if first == 0 and not totals[0].any():
+        own = values[rows == 0]
+        if _is_blank(own) or not (own.is_cpu or own.any()):
+            return distinct[1:], totals[1:]
+    return distinct, totals
 
 
 def _is_blank(values: Tensor) -> bool:

@@ -129,8 +129,13 @@ class Optimizer(torch.optim.Optimizer):
                 if sparse:
                     self._check_sparse(group, param, grad)
                 state = self._state_of(group, param, names, sparse)
-                if sparse or (names and state[names[0]].shape != param.shape):  # one moment a row
+                if sparse:
                     by_row.append((group, param, grad, state, names))
+                elif names and state[names[0]].shape != param.shape:
+                    raise ValueError(
+                        f"a table with row-wise state needs sparse gradients, got a dense one of shape "
+                        f"{list(grad.shape)}: use weight_decay, not a loss term on the whole table"
+                    )
                 else:
                     by_device.setdefault(param.device, []).append(param)
             batches += [(group, device, params, names) for device, params in by_device.items()]
@@ -166,7 +171,8 @@ class Optimizer(torch.optim.Optimizer):
     ) -> None:
         fused = device.type in ("cpu", "cuda") or None
         lr = group.dense_lr(device)
-        in_place, staged = [], []
+        in_place: list[Tensor] = []
+        staged: list[Tensor] = []
         for param in params:
             # torch's fused kernels want one dtype and one layout throughout.
             plain = param.dtype.itemsize >= 4 and param.is_contiguous()

@@ -37,8 +37,6 @@ def check_sparse(param: Tensor, grad: Tensor) -> None:
 
 def entries(grad: Tensor, *tables: Tensor) -> tuple[Tensor, ...]:
     """`[n]` rows and `[n, ...]` values, then each of `tables` shaped so that those rows index it."""
-    if not grad.is_sparse:
-        return torch.arange(len(grad), device=grad.device), grad, *tables
     indices, values = grad._indices(), grad._values()
     rows, axes = indices[0], indices.shape[0]
     if axes == 1:

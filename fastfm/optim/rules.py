@@ -149,5 +149,5 @@ class Adam(Optimizer):
         }
         options["beta1"], options["beta2"] = map(float, group["betas"])
         means, squares = dense.moments
-        lists: tuple[Any, ...] = (dense.params, dense.grads, means, squares, [], dense.steps)
-        adam(*lists, fused=dense.fused, amsgrad=False, lr=dense.lr, **options)
+        options.update(fused=dense.fused, amsgrad=False, lr=dense.lr)
+        adam(dense.params, dense.grads, means, squares, [], dense.steps, **options)

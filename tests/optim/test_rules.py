@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from fastfm import optim
+from fastfm.backends import backend_for
 from tests.optim.tables import OURS, ROWS, RULES, coo, new_table, random_gradient, run, twin
 
 OPTIONS = {
@@ -67,14 +68,16 @@ def test_rowwise_adagrad_keeps_one_sum_a_row(device, width):
     table = new_table(device, (ROWS, width))
     expected, sums = table.detach().clone(), torch.full((ROWS,), 0.1, device=device)
     optimizer = optim.Adagrad([table], lr=0.1, initial_accumulator_value=0.1, weight_decay=0.5, rowwise=True)
-    for dense in (False, False, True):
+    for _ in range(2):
         gradient = random_gradient(table, 70)
-        touched = gradient.to_dense().any(1, keepdim=True) | dense
+        touched = gradient.to_dense().any(1, keepdim=True)
         total = gradient.to_dense() + 0.5 * expected * touched
         sums += total.square().mean(1)
         expected -= 0.1 * total / sums.sqrt()[:, None]
-        assert_close(run(optimizer, table, [gradient.to_dense() if dense else gradient]), expected)
+        assert_close(run(optimizer, table, [gradient]), expected)
     assert_close(optimizer.state[table]["sum"], sums)
+    with pytest.raises(ValueError, match="row-wise state needs sparse gradients"):
+        run(optimizer, table, [gradient.to_dense()])
 
 
 @pytest.mark.parametrize(
@@ -159,6 +162,15 @@ def test_a_gradient_of_negative_zeros_moves_nothing(device, rule):
     values = torch.tensor([-0.0, 0.0, -0.0])[:, None].expand(3, 8)
     moved = run(optimizer, table, [coo(table, [0, 5, 0], values)]) != start
     assert moved.any(1).nonzero().flatten().tolist() == [5]
+
+
+def test_padding_that_lost_its_sign_to_coalescing_moves_nothing(device):
+    """DDP and accumulation coalesce. The CPU's own gradients hold no padding, so there a zero is a touch."""
+    table = new_table(device)
+    start = table.detach().clone()
+    run(optim.SGD([table], lr=0.1, weight_decay=1), table, [coo(table, [0, 5], torch.zeros(2, 8))])
+    expected = [0, 5] if table.is_cpu and backend_for(table) == "torch" else [5]
+    assert (table != start).any(1).nonzero().flatten().tolist() == expected
 
 
 def test_a_step_between_forward_and_backward_is_noticed(device):
