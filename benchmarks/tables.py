@@ -3,15 +3,17 @@
 from benchmarks.verdict import CLOCKS, NAIVE, OURS, ZEROINGS, judge
 
 LEGEND = """\
-Times are medians in µs and include zeroing a dense table gradient; ratios have each side's own time for that taken off.
+Times are medians in µs and include zeroing a dense table gradient.
+Ratios have each side's own time for that taken off.
 A pair `a / b` is a synchronised call from Python, then a replay from a CUDA graph.
 
 | column | meaning |
 |---|---|
-| speed-up | over the fastest peer: `eager` PyTorch, the same gathering with `index_select`, or `compiled`. On a CPU the ops are judged against the eager forms alone. Below 1 is a loss. |
+| speed-up | over the fastest peer: `eager` PyTorch, the same gathering with `index_select`, \
+or `compiled`. On a CPU the ops are judged against the eager forms alone. Below 1 is a loss. |
 | naive | speed-up of a call over `fastfm.reference`, where that fits in memory |
 | peak, MB | all that one call allocates: fastfm, then the fastest peer |
-| memory | fastfm's activation memory (the peak without results and gradients) as a share of the fastest peer's |
+| memory | activation memory (the peak without results and gradients) as a share of the fastest peer's |
 | floor | the share reached of the speed that the GPU's measured bandwidth and arithmetic rates allow |
 | target | a speed-up, which 70% of the floor also meets; `lag`: at most 50 µs behind eager PyTorch |
 | met | `yes`, `no`, or which parts are missed |
