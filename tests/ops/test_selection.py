@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import fastfm
 from fastfm import reference
-from tests.ops.cases import KINDS, TOLERANCE, Inputs, Poison, assert_same, case, check, label
+from tests.ops.cases import KINDS, TOLERANCE, Inputs, Poison, assert_same, case, check, is_interpreted, label
 
 ORDERS = ["value", "position"]
 NAN, INF = math.nan, math.inf
@@ -95,6 +95,8 @@ def test_kmax_pool_tells_neighbouring_floats_apart(device, dtype):
     info = torch.finfo(dtype)
     steps = torch.tensor([2, 0, 5, 1, 6, 3, 4], dtype=torch.float64)
     columns = torch.stack([1 + steps * info.eps, steps * info.tiny * info.eps])  # near 1, and subnormal
+    if dtype == torch.bfloat16 and is_interpreted(device):  # whose cast to float32 garbles subnormals
+        columns = columns[:1]
     columns = torch.cat([columns, -columns]).to(dtype).to(device)
     assert_selects(lambda x: fastfm.kmax_pool(x, 3, 1), columns, 3, "value")
 
