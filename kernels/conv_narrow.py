@@ -9,7 +9,6 @@ from torch import Tensor
 
 from fastfm.checks import sum_dtype
 from fastfm.gather import Lookup
-from fastfm.kernels.activation import activate
 from fastfm.kernels.gather import check_ids, load_rows
 from fastfm.kernels.launch import Kernel, cdiv
 from fastfm.kernels.partials import sum_partials
@@ -21,8 +20,7 @@ from fastfm.kernels.selection import (
     offer,
     plan_selection,
     plan_unpooling,
-    selected,
-    to_float,
+    store_selected,
     unpool,
 )
 from fastfm.kernels.source import Source, Spec, batch_major, describe
@@ -38,7 +36,7 @@ class Window:
     """How a chunk of rows on one side of the convolution touches the other side.
 
     `offsets` are the rows touched there, each held once in a register. `taps[t][r]` is the place in
-    `offsets` that tap t links with row r of the chunk, or None where the stride skips it.
+    `offsets` that tap t links with row r of the chunk, or -1 where the stride skips it.
     """
 
     filters: int
@@ -47,12 +45,12 @@ class Window:
     length: int
     chunk: int
     offsets: tuple[int, ...]
-    taps: tuple[tuple[int | None, ...], ...]
+    taps: tuple[tuple[int, ...], ...]
 
 
 def _window(filters: int, options: ConvOptions, chunk: int, links: list[list[int | None]]) -> Window:
     offsets = sorted({offset for tap in links for offset in tap if offset is not None})
-    taps = tuple(tuple(None if offset is None else offsets.index(offset) for offset in tap) for tap in links)
+    taps = tuple(tuple(-1 if offset is None else offsets.index(offset) for offset in tap) for tap in links)
     return Window(filters, len(links), options.stride, options.length, chunk, tuple(offsets), taps)
 
 
@@ -115,12 +113,8 @@ def _forward(
                     updated += (sums[r] + factor * window[W.taps[t][r]],)
                 sums = updated
         keys, ties = offer(keys, ties, sums, first, W.length, T)
-    best, chosen = selected(keys, ties, T)
-    at, live = (sample * W.filters + filter_) * T.k * S.dim + d, sample < batch
-    for slot in tl.static_range(T.k):
-        tl.store(out + at + slot * S.dim, activate(to_float(best[slot]), ACTIVATION), live)
-        if positions is not None:
-            tl.store(positions + at + slot * S.dim, chosen[slot], live)
+    at = (sample * W.filters + filter_) * T.k * S.dim + d
+    store_selected(out, positions, at, S.dim, sample < batch, keys, ties, None, ACTIVATION, T)
     check_ids(x, batch, BLOCK // (W.filters * S.dim) + 1, BLOCK)
 
 
@@ -160,7 +154,7 @@ def _backward(
             factor = tl.load(weight + taps + t).to(U.total)
             updated, product = (), zero
             for r in tl.static_range(W.chunk):
-                if W.taps[t][r] is None:
+                if W.taps[t][r] < 0:
                     updated += (sums[r],)
                 else:
                     updated += (sums[r] + factor * slopes[W.taps[t][r]],)

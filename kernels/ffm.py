@@ -42,9 +42,9 @@ def _forward(
     sample = tl.program_id(0).to(tl.int64)
     total = tl.zeros((TILE, TILE, DIMS), FLOAT)
     for top in range(0, S.fields, TILE):
-        i = top + tl.arange(0, TILE)[:, None, None]
+        i = top + tl.arange(0, TILE)[None, :, None]
         for left in range(top, S.fields, TILE):
-            j = left + tl.arange(0, TILE)[None, :, None]
+            j = left + tl.arange(0, TILE)[:, None, None]
             listed = (i < j) & (j < S.fields)
             pair = sample * PAIRS + _column(i, j, S.fields)
             if REDUCE == "pair":
@@ -81,9 +81,9 @@ def _backward(
     S: tl.constexpr = x.spec
     TILES: tl.constexpr = (S.fields + TILE - 1) // TILE
     sample = (tl.program_id(0) // TILES).to(tl.int64)
-    i = tl.program_id(0) % TILES * TILE + tl.arange(0, TILE)[:, None, None]
+    i = tl.program_id(0) % TILES * TILE + tl.arange(0, TILE)[None, :, None]
     for left in range(0, S.fields, TILE):
-        j = left + tl.arange(0, TILE)[None, :, None]
+        j = left + tl.arange(0, TILE)[:, None, None]
         for first_d in range(0, S.dim, DIMS):
             d = first_d + tl.arange(0, DIMS)[None, None, :]
             at = grad + sample * GRAD_STRIDE

@@ -59,13 +59,14 @@ def _forward(
     total = tl.zeros((SAMPLES, DIMS), FLOAT)
     for first_d in range(0, S.dim, DIMS):
         d = first_d + tl.arange(0, DIMS)
-        zero = tl.full((SAMPLES, LANES, DIMS), -0.0, FLOAT)  # the compiler drops additions of -0.0
+        # Triton lays threads along the last axis and then the first, which keeps a sample in one warp.
+        zero = tl.full((LANES, SAMPLES, DIMS), -0.0, FLOAT)  # the compiler drops additions of -0.0
         peak, rest, pairs = zero, zero, zero
         for first in tl.range(0, S.fields, LANES, loop_unroll_factor=UNROLL):
-            field = first + tl.arange(0, LANES)[None, :, None]
-            rows = load_rows(x, batch, samples[:, None, None], field, 0, d[None, None, :])
+            field = first + tl.arange(0, LANES)[:, None, None]
+            rows = load_rows(x, batch, samples[None, :, None], field, 0, d[None, None, :])
             peak, rest, pairs = _merge(peak, rest, pairs, rows, zero, zero)
-        peaks, rests, products = tl.reduce((peak, rest, pairs), 1, _merge)
+        peaks, rests, products = tl.reduce((peak, rest, pairs), 0, _merge)
         inside = (sample < batch) & (d[None, :] < S.dim)
         if sums is not None:
             tl.store(sums + sample * 2 * S.dim + d[None, :], peaks, inside)

@@ -1,6 +1,6 @@
 """The one way that kernels read a source: offsets, bounds, padding, values and bags.
 
-Indices broadcast against each other; `sample` is int64. Whatever is out of range reads as zero.
+Indices broadcast against each other. Whatever is out of range reads as zero.
 """
 
 import triton
@@ -30,6 +30,7 @@ def load_rows(
 ) -> tl.tensor:
     """`x[sample, field, partner, d]`, in float32 or wider."""
     S: tl.constexpr = x.spec
+    sample = sample.to(tl.int64)
     known = (field >= 0) & (field < S.fields)
     live = (sample < batch) & known
     inside = (partner < S.partners) & (d < S.dim)

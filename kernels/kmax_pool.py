@@ -7,15 +7,15 @@ import triton.language as tl
 from torch import Tensor
 
 from fastfm.kernels import tall
-from fastfm.kernels.activation import activate
 from fastfm.kernels.launch import Kernel, cdiv
 from fastfm.kernels.selection import (
     MAX_K,
+    MAX_LENGTH,
     nothing_selected,
     offer,
     plan_selection,
     plan_unpooling,
-    selected,
+    store_selected,
     unpool,
 )
 from fastfm.options import PoolOptions
@@ -48,14 +48,8 @@ def _select(
             values += (tl.load(reading, live & (first + r < length), 0),)
             reading += inner
         keys, ties = offer(keys, ties, values, first, length, T)
-    chosen = selected(keys, ties, T)[1]
     at = index + outer * (T.k - 1) * inner
-    for slot in tl.static_range(T.k):
-        # Reading the value again keeps its bits, which a key does not: the sign of zero, a NaN's payload.
-        tl.store(out + at, activate(tl.load(column + chosen[slot] * inner, live, 0), ACTIVATION), live)
-        if positions is not None:
-            tl.store(positions + at, chosen[slot], live)
-        at += inner
+    store_selected(out, positions, at, inner, live, keys, ties, column, ACTIVATION, T)
 
 
 @Kernel
@@ -85,7 +79,7 @@ def select(
 ) -> None:
     (outer, length, inner), k = x.shape, out.shape[1]
     columns = outer * inner
-    if k > MAX_K or (length > _SHORT and columns < 64 * length):
+    if k > MAX_K or (length > _SHORT and (columns < 64 * length or length > MAX_LENGTH)):
         tall.select(out, positions, x, by_position, activation)
     else:
         plan = plan_selection(k, length, by_position, x.itemsize == 8)

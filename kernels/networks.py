@@ -58,3 +58,9 @@ def top_network(ordered: int, fresh: int, k: int) -> Network:
         numbered.append((latest[i], latest[j]))
         latest[i], latest[j] = larger, larger + 1
     return Network(tuple(numbered), tuple(latest[wire] for wire in outputs))
+
+
+@functools.cache
+def shift(count: int, by: int) -> Network:
+    """Moves values towards the front; those at the back stay where they are."""
+    return Network((), tuple(i + by if i + by < count else i for i in range(count)))

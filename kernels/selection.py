@@ -15,13 +15,17 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from fastfm.kernels.activation import activation_backward
+from fastfm.kernels.activation import activate, activation_backward
 from fastfm.kernels.launch import cdiv
-from fastfm.kernels.networks import Network, top_network
+from fastfm.kernels.networks import Network, shift, top_network
 
 MAX_K = 48  # above this, registers and compile time run out
 _CHUNK = 13
-_LAST = tl.constexpr(2**31 - 1)
+_GROUP = 5
+MAX_LENGTH = 2**15
+_LAST = tl.constexpr(2**16 - 1)
+_EXPONENT = tl.constexpr(0x433 << 52)
+_FLOATING = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,8 +33,11 @@ class Selection:
     k: int
     chunk: int
     wide: bool  # 64-bit keys
+    floating: int
     merge: Network
     reorder: Network | None  # into the order of position
+    group: int  # of results stored per turn of a loop
+    advance: Network  # brings the next group to the front
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +55,9 @@ _selection = functools.cache(Selection)
 @functools.lru_cache(maxsize=1024)
 def plan_selection(k: int, length: int, by_position: bool, wide: bool) -> Selection:
     chunk = cdiv(length, cdiv(length, _CHUNK))
-    return _selection(k, chunk, wide, top_network(k, chunk, k), top_network(0, k, k) if by_position else None)
+    group = cdiv(k, cdiv(k, _GROUP))
+    reorder = top_network(0, k, k) if by_position else None
+    return _selection(k, chunk, wide, _FLOATING, top_network(k, chunk, k), reorder, group, shift(k, group))
 
 
 @triton.jit
@@ -65,7 +74,7 @@ def to_key(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def to_float(key: tl.tensor) -> tl.tensor:
+def _to_float(key: tl.tensor) -> tl.tensor:
     return _flip_negatives(key).to(tl.float64 if key.dtype == tl.int64 else tl.float32, bitcast=True)
 
 
@@ -79,9 +88,11 @@ def _flip_negatives(bits: tl.tensor) -> tl.tensor:
 def nothing_selected(BLOCK: tl.constexpr, T: tl.constexpr) -> tuple:
     keys, ties = (), ()
     for _ in tl.static_range(T.k):
-        keys += (tl.full((BLOCK,), -(2**63), tl.int64),)
         if T.wide:
+            keys += (tl.full((BLOCK,), -(2**63), tl.int64),)
             ties += (tl.zeros((BLOCK,), tl.int32),)
+        else:
+            keys += (_word(tl.zeros((BLOCK,), tl.int64), T),)
     return keys, ties
 
 
@@ -94,39 +105,69 @@ def offer(
         key = to_key(values[r])
         tie = tl.full(key.shape, first + r, tl.int32) ^ _LAST
         if T.wide:
-            ties += (tie,)
+            keys, ties = keys + (tl.where(first + r < length, key, -(2**63)),), ties + (tie,)
         else:
-            key = _pack(key, tie)
-        keys += (tl.where(first + r < length, key, -(2**63)),)
+            unsigned = (tl.where(first + r < length, key, -(2**31)) ^ -(2**31)).to(tl.uint32).to(tl.int64)
+            keys += (_word((unsigned << 16) | tie.to(tl.uint32).to(tl.int64), T),)
     return _run(keys, ties, T.merge)
 
 
 @triton.jit
-def selected(keys: tl.tuple, ties: tl.tuple, T: tl.constexpr) -> tuple:
-    """The k keys and their positions, in the order asked for."""
+def store_selected(
+    out: tl.tensor,
+    positions: tl.tensor,
+    at: tl.tensor,
+    step: tl.tensor,
+    live: tl.tensor,
+    keys: tl.tuple,
+    ties: tl.tuple,
+    column: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    T: tl.constexpr,
+) -> None:
+    """Write the k values and their positions, `step` apart from `at`, in the order asked for.
+
+    Given `column`, values are read from it again, which keeps what a key does not: a zero's sign, an integer.
+    """
     if T.reorder is not None:
         if T.wide:
             ties, keys = _run(ties, keys, T.reorder)
         else:
-            keys = _swap_halves(_run(_swap_halves(keys), (), T.reorder)[0])
-    plain, positions = (), ()
-    for slot in tl.static_range(T.k):
-        plain += (keys[slot] if T.wide else (keys[slot] >> 32).to(tl.int32),)
-        positions += ((ties[slot] if T.wide else keys[slot].to(tl.int32)) ^ _LAST,)
-    return plain, positions
+            keys = _run(_rotated(keys, 16, T), (), T.reorder)[0]
+    # Compile time grows with each store in the text, so a loop takes a group at a time off the front.
+    for first in range(0, T.k, T.group):
+        for slot in tl.static_range(T.group):
+            if T.wide:
+                key, position = keys[slot], ties[slot] ^ _LAST
+            else:
+                bits = keys[slot].to(tl.int64, bitcast=True)
+                key = (bits >> 16 if T.reorder is None else bits).to(tl.int32) ^ -(2**31)
+                position = ((bits if T.reorder is None else bits >> 32).to(tl.int32) & _LAST) ^ _LAST
+            wanted = live & (first + slot < T.k)
+            if column is None:
+                value = _to_float(key)
+            else:
+                value = tl.load(column + position.to(tl.int64) * step, wanted, 0)
+            tl.store(out + at, activate(value, ACTIVATION), wanted)
+            if positions is not None:
+                tl.store(positions + at, position, wanted)
+            at += step
+        keys, ties = _run(keys, ties, T.advance)
 
 
 @triton.jit
-def _pack(high: tl.tensor, low: tl.tensor) -> tl.tensor:
-    return (high.to(tl.int64) << 32) | low.to(tl.uint32).to(tl.int64)
+def _word(bits: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    return (bits | _EXPONENT).to(tl.float64 if T.floating else tl.int64, bitcast=True)
 
 
 @triton.jit
-def _swap_halves(words: tl.tuple) -> tuple:
-    swapped = ()
+def _rotated(words: tl.tuple, BY: tl.constexpr, T: tl.constexpr) -> tuple:
+    """Move the lowest `BY` of each word's 48 bits to the top."""
+    rotated = ()
     for slot in tl.static_range(len(words)):
-        swapped += (_pack(words[slot].to(tl.int32), (words[slot] >> 32).to(tl.int32)),)
-    return swapped
+        bits = words[slot].to(tl.int64, bitcast=True)
+        rotated += (_word(((bits & (2**BY - 1)) << (48 - BY)) | ((bits & (2**48 - 1)) >> BY), T),)
+    return rotated
 
 
 @triton.jit
@@ -138,7 +179,8 @@ def _run(keys: tl.tuple, ties: tl.tuple, N: tl.constexpr) -> tuple:
             tie_a, tie_b = ties[N.steps[step][0]], ties[N.steps[step][1]]
             swap |= (b == a) & (tie_b > tie_a)
             ties += (tl.where(swap, tie_b, tie_a), tl.where(swap, tie_a, tie_b))
-        keys += (tl.where(swap, b, a), tl.where(swap, a, b))
+        larger = tl.where(swap, b, a)
+        keys += (larger, a - larger + b if a.dtype == tl.float64 else tl.where(swap, a, b))
     top_keys, top_ties = (), ()
     for slot in tl.static_range(len(N.outputs)):
         top_keys += (keys[N.outputs[slot]],)

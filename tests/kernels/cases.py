@@ -3,6 +3,7 @@
 import torch
 
 import fastfm
+from tests.optim.kernel_calls import launch_optimizer_kernels
 
 BATCH = 4096
 
@@ -67,6 +68,7 @@ WORKLOADS = {
     "ffm-avazu": lambda: fastfm.ffm(fields(24, 24, 8)),
     "ccpm-narrow": lambda: ccpm((4, 4), (6, 5)),
     "ccpm-wide": lambda: ccpm((64, 128, 256), (7, 5, 3), padding="full", order="position"),
+    "optimizers": lambda: launch_optimizer_kernels("meta"),
     "kmax": lambda: fastfm.kmax_pool(weights(BATCH, 4, 39, 16), 19, 2),
 }
 
@@ -86,6 +88,7 @@ BRANCHES = {
         stride=2,
         order="position",
     ),
+    "kmax-48": lambda: fastfm.kmax_pool(weights(8, 100, 4), 48, 1, order="position"),
     "kmax-tall": lambda: fastfm.kmax_pool(weights(8, 5000, dtype=torch.float16), 100, 1),
 }
 

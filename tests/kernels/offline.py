@@ -71,7 +71,7 @@ def main(target, *names):
         for compiled, seconds in compile_case(name):
             facts = {
                 "case": name,
-                "kernel": compiled.name,
+                "kernel": f"{compiled.src.fn.__module__.split('.')[-1]}.{compiled.name}",
                 "seconds": round(seconds, 1),
                 "shared": compiled.metadata.shared,
             }

@@ -1,0 +1,37 @@
+"""Every kernel compiles for real GPUs, as its launcher specialises it. No GPU is needed."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.kernels.cases import CASES, WORKLOADS
+
+ROOT = Path(__file__).parents[2]
+SHARED_MEMORY = {"sm_80": 163 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
+
+pytest.importorskip("triton")
+
+
+@pytest.mark.parametrize("target", SHARED_MEMORY)
+def test_every_kernel_compiles(target):
+    compiling = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.kernels.offline", target]
+    done = subprocess.run(command, cwd=ROOT, env=compiling, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    built = [json.loads(line) for line in done.stdout.splitlines()]
+
+    assert {each["case"] for each in built} == set(CASES)
+    assert {each["kernel"] for each in built} == {
+        f"{path.stem}.{name}"
+        for path in (ROOT / "kernels").glob("*.py")
+        for name in re.findall(r"@Kernel\ndef (\w+)", path.read_text())
+    }
+    assert [each for each in built if each["shared"] > SHARED_MEMORY[target]] == []
+    assert [each for each in built if each.get("tf32")] == []  # torch's matmul flag is off
+    if target == "sm_90":
+        assert [each for each in built if each["case"] in WORKLOADS and each["stack"]] == []
