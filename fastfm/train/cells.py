@@ -6,6 +6,7 @@ Saved models and stored buckets depend on `canonical`: what it returns for a val
 import math
 import re
 from decimal import Decimal
+from itertools import repeat
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,9 +15,11 @@ import pandas as pd
 Value: TypeAlias = int | float | str | None  # a float is never a whole number; None is missing
 
 _BLANKS = " \t\r\n"
+_NUMERALS = "0123456789+-.eE"
 _NUMBER = re.compile(
     r"([+-]?[0-9]{1,300})(?:\.0*)?|[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 )
+_DECIMAL = re.compile(r"[+-]?[0-9]*[.,][0-9]+")
 _MISSING = (
     *("", "#N/A", "#N/A N/A", "#NA", "-1.#IND", "-1.#QNAN", "-NaN", "-nan", "1.#IND", "1.#QNAN"),
     *("<NA>", "N/A", "NA", "NULL", "NaN", "NaT", "None", "n/a", "nan", "null"),
@@ -58,6 +61,18 @@ def canonical(cell: Any) -> Value:
     )
 
 
+def canonical_all(cells: np.ndarray) -> tuple[list[Any], list[int]]:
+    """`canonical` of each cell, and positions that include all whose result is not text."""
+    try:
+        values: list[Any] = list(map(str.strip, cells, repeat(_BLANKS)))
+        others = [at for at, text in enumerate(values) if not text.lstrip(_NUMERALS) or text in _WORDS]
+    except TypeError:  # not all are strings
+        return list(map(canonical, cells)), list(range(len(cells)))
+    for at in others:
+        values[at] = canonical(values[at])
+    return values, others
+
+
 def distinct(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     """`codes` and `cells` such that `cells[codes]` is the column, where code -1 stands for missing.
 
@@ -85,12 +100,19 @@ def _as_array(cells: Any) -> np.ndarray:
 
 def _distinct_objects(objects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     # File readers reuse one object for equal strings, and addresses compare several times faster than text.
-    same, addresses = pd.factorize(np.frombuffer(objects.tobytes(), np.intp), size_hint=1024)
-    rows = np.empty(len(addresses), np.intp)
-    rows[same] = np.arange(len(objects))
+    if len(set(map(id, objects[:1024]))) < len(objects[:1024]):
+        same, addresses = pd.factorize(np.frombuffer(objects.tobytes(), np.intp), size_hint=1024)
+        rows = np.empty(len(addresses), np.intp)
+        rows[same] = np.arange(len(objects))
+        codes, cells = _factorize_objects(objects[rows])
+        return codes[same], cells
+    return _factorize_objects(objects)
+
+
+def _factorize_objects(objects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     # With a None among them pandas compares Python objects, not C strings, which end at a NUL.
-    codes, cells = pd.factorize(np.append(np.array([None]), objects[rows]))
-    return codes[1:][same], cells
+    codes, cells = pd.factorize(np.append(np.array([None]), objects), size_hint=1024)
+    return codes[1:], cells
 
 
 def as_numbers(column: pd.Series) -> np.ndarray:
@@ -119,9 +141,16 @@ def kind_of(column: pd.Series) -> str:
     """The first that applies of "text" (some cell is), "fractional" (some number is) and "whole"."""
     if column.dtype.kind in "iub":
         return "whole"
+    sample = column.iloc[:: len(column) // 256 + 1]
     try:
-        as_numbers(column.iloc[:32])  # text nearly always shows here, which saves a pass
+        as_numbers(sample)  # text nearly always shows here, which saves a pass
         numbers = as_numbers(column)
-    except ValueError:
+    except ValueError as error:
+        spellings = {str(cell).strip(_BLANKS) for cell in sample.tolist()}
+        if sum(bool(_DECIMAL.fullmatch(text)) for text in spellings) > max(len(spellings) / 2, 16):
+            raise ValueError(
+                f"its values look like quantities, but {error}; write numbers as 1234.5 and leave missing "
+                "ones empty, or name the column in `categorical`"
+            ) from error
         return "text"
     return "fractional" if (np.floor(numbers) < numbers).any() else "whole"

@@ -18,7 +18,7 @@ from fastfm.train.frames import as_frame, matched, training_frame
 from fastfm.train.labels import Labelled, find_classes, hold_out
 from fastfm.train.learner import Learner, prefers_sparse
 from fastfm.train.loop import Run
-from fastfm.train.settings import check_settings, choose_device, numeric_names
+from fastfm.train.settings import check_settings, choose_device, declared_kinds
 
 
 class CTRClassifier(ClassifierMixin, BaseEstimator):
@@ -34,9 +34,11 @@ class CTRClassifier(ClassifierMixin, BaseEstimator):
         init: "uniform", "normal" or "truncated_normal", of size `init_scale`; or "xavier_" or "he_"
             followed by "uniform" or "normal".
         eval_every: steps between evaluations; None for each epoch.
-        patience: evaluations without a gain before stopping. None runs every epoch and keeps the last weights.
+        patience: evaluations without a gain before stopping. "auto" is 3, or enough to span 200 steps.
+            None runs every epoch on every row, and keeps the last weights.
         validation_fraction: the share of rows held out where there is no `eval_set`.
-        numeric: columns to cut into `bins` quantiles. Those with fractional values are, in any case.
+        numeric: columns to cut into `bins` quantiles. Those with fractional values are cut too,
+            unless `categorical` names them.
         model_options: keywords for the class in `fastfm.models`, such as `{"hidden": (400, 400)}`.
         device: None for the GPU where there is one.
         verbose: whether to show a progress bar; None shows one in a terminal or a notebook.
@@ -62,9 +64,10 @@ class CTRClassifier(ClassifierMixin, BaseEstimator):
         init: str = "normal",
         init_scale: float = 0.01,
         eval_every: int | None = None,
-        patience: int | None = 3,
+        patience: int | str | None = "auto",
         validation_fraction: float = 0.1,
         numeric: Any = None,
+        categorical: Any = None,
         bins: int = 32,
         model_options: dict[str, Any] | None = None,
         device: torch.device | str | None = None,
@@ -86,6 +89,7 @@ class CTRClassifier(ClassifierMixin, BaseEstimator):
         self.patience = patience
         self.validation_fraction = validation_fraction
         self.numeric = numeric
+        self.categorical = categorical
         self.bins = bins
         self.model_options = model_options
         self.device = device
@@ -93,7 +97,7 @@ class CTRClassifier(ClassifierMixin, BaseEstimator):
         self.verbose = verbose
 
     def fit(self, X: Any, y: Any, eval_set: Any = None, sample_weight: Any = None) -> Self:
-        """Train a new model. `eval_set` is `(X, y)` or `(X, y, sample_weight)`. An error keeps the old one."""
+        """Train a new model. `eval_set` is `(X, y)` or `(X, y, sample_weight)`. Errors keep the old one."""
         schedule, rng = check_settings(self.get_params()), self._generator(0)
         frame = training_frame(X)
         classes = find_classes("y", y, len(frame))
@@ -204,9 +208,8 @@ class CTRClassifier(ClassifierMixin, BaseEstimator):
         features, device = list(data.frame.columns), choose_device(self.device)
         shape = network.architecture(self.model, self.dim, len(features), self.model_options)
         model = network.start(shape, self.init, data.log_odds(), _seed(rng)).to(device)
-        encoder = Encoder.plan(
-            data.frame, numeric_names(self.numeric, features), self.bins, int(self.buckets)
-        )
+        kinds = declared_kinds(self.numeric, self.categorical, features)
+        encoder = Encoder.plan(data.frame, kinds, self.bins, int(self.buckets))
         mean_weight = 1.0 if data.weights is None else float(data.weights.mean())
         return Fitted(classes, features, encoder, shape, model, mean_weight)
 

@@ -4,7 +4,7 @@ Each value that training sees gets a row of its own until `buckets` rows are tak
 that their hash picks. Any other value reads row 0, which is zero and which training never touches.
 """
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -74,11 +74,11 @@ class Encoder:
     taken: int = 0  # rows 1 to `taken` are in use
 
     @classmethod
-    def plan(cls, frame: pd.DataFrame, numeric: Collection[str], bins: int, buckets: int) -> "Encoder":
+    def plan(cls, frame: pd.DataFrame, kinds: Mapping[str, str], bins: int, buckets: int) -> "Encoder":
         """Choose which columns to bin, and where. Fields go by name, so the frame's order has no effect."""
 
         def plan(name: str, column: pd.Series) -> Column:
-            kind = "fractional" if name in numeric else kind_of(column)
+            kind = kinds.get(name) or kind_of(column)
             if kind == "fractional":
                 return Column("binned", _quantile_edges(_as_float32(column), bins))
             return Column(kind, np.empty(0, np.float32))

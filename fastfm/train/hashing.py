@@ -8,7 +8,7 @@ import pandas as pd
 from sklearn.utils import murmurhash3_32
 
 from fastfm.checks import as_int
-from fastfm.train.cells import canonical, distinct
+from fastfm.train.cells import canonical_all, distinct
 from fastfm.train.frames import as_frame, map_columns
 
 MAX_BUCKETS = 2**31 - 2
@@ -43,8 +43,9 @@ def cell_keys(name: str, cells: np.ndarray) -> np.ndarray:
     seed = murmurhash3_32(name, positive=True)
     keys = np.full(len(cells) + 1, murmurhash3_32("", seed, True), np.uint32)
     if cells.dtype.kind == "O":
-        easy = np.zeros(len(cells), bool)
-    elif cells.dtype.kind == "f":
+        keys[:-1] = _object_keys(cells, seed)
+        return keys
+    if cells.dtype.kind == "f":
         easy = (np.floor(cells) == cells) & (np.abs(cells) < _exact_below(cells.dtype))
     else:
         easy = cells < 2**63 if cells.dtype == np.uint64 else np.ones(len(cells), bool)
@@ -60,10 +61,12 @@ def _integer_keys(integers: np.ndarray, seed: int) -> np.ndarray:
 
 
 def _object_keys(cells: np.ndarray, seed: int) -> np.ndarray:
-    values: list[Any] = list(map(canonical, cells))
+    values, others = canonical_all(cells)
     integers = {}
-    for at in [at for at, value in enumerate(values) if not isinstance(value, str)]:
+    for at in others:
         value = values[at]
+        if isinstance(value, str):
+            continue
         _refuse_rounded_id(cells[at])
         if isinstance(value, int) and -(2**63) <= value < 2**63:
             integers[at], value = value, None

@@ -48,7 +48,7 @@ class Learner:
         )
 
     def step(self, batch: Examples, batch_size: int) -> Tensor:
-        """Train on `batch`, and return its summed loss. Rows of a short last batch count no more than others."""
+        """Train on `batch`, and return its summed loss. A short last batch takes a shorter step."""
         with torch.enable_grad():
             loss = batch.total_loss(self.model(batch.ids))
             (loss / batch_size).backward()
@@ -135,7 +135,7 @@ class Stepper:
 
 @contextmanager
 def training_stream(device: torch.device) -> Iterator[None]:
-    """A graph cannot be captured on the default stream, and its warm-up belongs on the stream of its capture."""
+    """Graphs cannot be captured on the default stream, and should warm up on the stream of the capture."""
     if device.type != "cuda":
         yield
         return

@@ -12,6 +12,7 @@ from fastfm.train.examples import Examples, logits_of, metrics_of
 from fastfm.train.learner import Learner, Stepper, training_stream
 from fastfm.train.network import is_table, tables
 
+_PATIENT_STEPS = 200  # interactions start near zero, and can take this long to show a gain
 _STEPS_PER_LOOK = 128  # reading the loss waits for the device
 
 
@@ -21,7 +22,7 @@ class Schedule:
     epochs: int
     metric: str
     eval_every: int | None
-    patience: int | None
+    patience: int | str | None
     verbose: bool | None
 
 
@@ -40,6 +41,12 @@ class Run:
         batch_size = min(schedule.batch_size, len(rows))
         self.steps_per_epoch = math.ceil(len(rows) / batch_size)
         self.stepper = Stepper(learner, examples, batch_size, self.steps_per_epoch * schedule.epochs)
+        self.every = schedule.eval_every or self.steps_per_epoch
+        self.patience = float(
+            max(3, math.ceil(_PATIENT_STEPS / self.every))
+            if schedule.patience == "auto"
+            else schedule.patience or math.inf
+        )
         self.history: list[dict[str, float]] = []
         self.steps = 0
         self._best: tuple[int, dict[str, Tensor]] | None = None  # an index into history, and its weights
@@ -59,6 +66,7 @@ class Run:
                 raise
             kept = "latest" if self._best is None else "best"
             warnings.warn(f"interrupted after {self.steps} steps; keeping the {kept} weights", stacklevel=3)
+        self.model.zero_grad()
         if self._best is not None:
             self.model.load_state_dict(self._best[1])
         self._check_weights(slice(None))
@@ -75,7 +83,7 @@ class Run:
     def _train(self, seed: int) -> None:
         schedule, device = self.schedule, self.rows.device
         rng = torch.Generator(device).manual_seed(seed)
-        every, last = schedule.eval_every or self.steps_per_epoch, self.steps_per_epoch * schedule.epochs
+        last = self.steps_per_epoch * schedule.epochs
         hidden = None if schedule.verbose is None else not schedule.verbose
         bar = tqdm(total=len(self.rows) * schedule.epochs, unit=" rows", unit_scale=True, disable=hidden)
         with bar, training_stream(device):
@@ -87,10 +95,10 @@ class Run:
                     self.steps += 1
                     self._rows_since_entry += len(rows)
                     self._rows_unshown += len(rows)
-                    if self.steps % every == 0 or self.steps == last:
+                    if self.steps % self.every == 0 or self.steps == last:
                         self._evaluate(epoch)
                         self._show(bar, self.history[-1]["loss"])
-                        if len(self.history) - 1 - self.best_index >= (schedule.patience or math.inf):
+                        if len(self.history) - 1 - self.best_index >= self.patience:
                             return
                     elif self.steps % _STEPS_PER_LOOK == 0:
                         self._show(bar, self._mean_loss())
@@ -103,7 +111,7 @@ class Run:
     def _check_finite(self, *tensors: Tensor) -> None:
         if not all(math.isfinite(tensor.detach().sum()) for tensor in tensors):
             raise FloatingPointError(
-                f"the loss turned NaN or infinite within {self.steps} steps; lower learning_rate or init_scale"
+                f"the loss turned NaN or inf within {self.steps} steps; lower learning_rate or init_scale"
             )
 
     def _mean_loss(self) -> float:

@@ -55,7 +55,7 @@ def build(shape: Mapping[str, Any], rows: int, seed: int) -> nn.Module:
 
 
 def start(shape: Mapping[str, Any], init: str, log_odds: float, seed: int) -> nn.Module:
-    """An untrained model that predicts the base rate, and whose tables have only the row for unseen values."""
+    """An untrained model that predicts the base rate. Its tables have only the row for unseen values."""
     model = build(shape, UNSEEN + 1, seed)
     for table in tables(model):
         nn.init.zeros_(table.weight)

@@ -21,9 +21,10 @@ def check_settings(params: dict[str, Any]) -> Schedule:
     check_buckets(params["buckets"])
     for name, minimum in (("dim", 1), ("bins", 2), ("batch_size", 1), ("epochs", 1)):
         as_int(name, params[name], minimum)
-    for name in ("eval_every", "patience"):
-        if params[name] is not None:
-            as_int(name, params[name], 1)
+    if params["eval_every"] is not None:
+        as_int("eval_every", params["eval_every"], 1)
+    if params["patience"] not in (None, "auto"):
+        as_int("patience", params["patience"], 1)
     _check_between("init_scale", params["init_scale"], math.inf)
     _check_between("validation_fraction", params["validation_fraction"], 1)
     if params["learning_rate"] is not None:
@@ -41,13 +42,17 @@ def _check_between(name: str, value: Any, limit: float) -> None:
         raise ValueError(f"{name} must be a number above 0 and below {limit}, got {value!r}")
 
 
-def numeric_names(numeric: Any, columns: Any) -> list[str]:
-    given = [] if numeric is None else [numeric] if isinstance(numeric, (str, int)) else numeric
-    names = [str(name) for name in given]
-    absent = [name for name in names if name not in columns]
-    if absent:
-        raise ValueError(f"numeric names columns that X lacks: {absent}")
-    return names
+def declared_kinds(numeric: Any, categorical: Any, columns: list[str]) -> dict[str, str]:
+    """The columns whose `cells.kind_of` the user has overruled."""
+    kinds: dict[str, str] = {}
+    for option, given, kind in (("numeric", numeric, "fractional"), ("categorical", categorical, "text")):
+        names = [] if given is None else [given] if isinstance(given, (str, int)) else given
+        for name in map(str, names):
+            if name not in columns:
+                raise ValueError(f"{option} names the column {name!r}, which X lacks")
+            if kinds.setdefault(name, kind) != kind:
+                raise ValueError(f"numeric and categorical both name the column {name!r}")
+    return kinds
 
 
 def choose_device(device: torch.device | str | None) -> torch.device:

@@ -1,4 +1,4 @@
-"""The model file: safetensors, with JSON and a checksum in its metadata. docs/classifier.md has the format."""
+"""The model file: safetensors, with JSON and a checksum in its metadata. docs/classifier.md defines it."""
 
 import json
 import os
