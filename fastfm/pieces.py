@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-CPU_ELEMENTS = 2**19
+CPU_ELEMENTS = 2**20
 DEVICE_ELEMENTS = 2**25
 
 

@@ -271,7 +271,7 @@ def _flat(per_entry: Tensor, by_entry: bool) -> Tensor:
 def _summed_into_first(keys: Tensor, grad: Tensor) -> Tensor:
     """torch sums duplicates in the table's precision, so the first takes their sum and the rest zero."""
     ordered, origin = keys.sort(stable=True)
-    return torch.zeros_like(grad).index_add_(0, origin[torch.searchsorted(ordered, keys)], grad)
+    return torch.zeros_like(grad).index_add_(0, origin[torch.searchsorted(ordered, keys.contiguous())], grad)
 
 
 def _with_rows_of(table: Tensor, grad: Tensor) -> Tensor:
