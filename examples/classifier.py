@@ -14,10 +14,17 @@ from fastfm.train import CTRClassifier
 def run(options):
     # As text, so that no long id is rounded to a float. The classifier finds the numbers itself.
     frame = pd.read_csv(options.path, sep=options.sep, encoding=options.encoding, dtype=str, index_col=False)
+    frame = frame.rename(columns=str.strip).dropna(how="all").dropna(how="all", axis=1)
     absent = [name for name in (options.label, *options.drop) if name not in frame]
     if absent:
-        raise ValueError(f"the header lacks {absent}; check --label and --sep. It has {list(frame)[:10]}")
-    X, y = frame.drop(columns=[options.label, *options.drop]), frame[options.label]
+        raise ValueError(
+            f"no values under {absent}; check --label and --sep. The columns are {list(frame)[:10]}"
+        )
+    X, y = frame.drop(columns=[options.label, *options.drop]), frame[options.label].str.strip()
+    if y.isna().any() or y.nunique() != 2:
+        raise ValueError(
+            f"every row needs one of two labels in {options.label!r}, got {list(y.unique()[:5])}"
+        )
     cut = len(X) * 4 // 5
 
     classifier = CTRClassifier(options.model, numeric=options.numeric, random_state=0).fit(X[:cut], y[:cut])

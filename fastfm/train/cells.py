@@ -14,12 +14,12 @@ import pandas as pd
 
 Value: TypeAlias = int | float | str | None  # a float is never a whole number; None is missing
 
-_BLANKS = " \t\r\n"
+BLANKS = " \t\r\n\0\xa0"  # spelled out, since what `str.strip` takes for a space follows Unicode's version
 _NUMERALS = "0123456789+-.eE"
 _NUMBER = re.compile(
     r"([+-]?[0-9]{1,300})(?:\.0*)?|[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 )
-_DECIMAL = re.compile(r"[+-]?[0-9]*[.,][0-9]+")
+_DECIMAL = re.compile(r"\W{0,2}[0-9,]*[.,][0-9]+\D{0,5}")  # perhaps with a currency or a unit
 _MISSING = (
     *("", "#N/A", "#N/A N/A", "#NA", "-1.#IND", "-1.#QNAN", "-NaN", "-nan", "1.#IND", "1.#QNAN"),
     *("<NA>", "N/A", "NA", "NULL", "NaN", "NaT", "None", "n/a", "nan", "null"),
@@ -36,7 +36,7 @@ _WORDS: dict[str, Value] = {
 def canonical(cell: Any) -> Value:
     """One form for all the spellings of a value: 7, 7.0 and "7" are all 7."""
     if isinstance(cell, str):
-        text = cell.strip(_BLANKS)
+        text = cell.strip(BLANKS)
         match = _NUMBER.fullmatch(text)
         if match is None:
             return _WORDS.get(text, text)
@@ -64,7 +64,7 @@ def canonical(cell: Any) -> Value:
 def canonical_all(cells: np.ndarray) -> tuple[list[Any], list[int]]:
     """`canonical` of each cell, and positions that include all whose result is not text."""
     try:
-        values: list[Any] = list(map(str.strip, cells, repeat(_BLANKS)))
+        values: list[Any] = list(map(str.strip, cells, repeat(BLANKS)))
         others = [at for at, text in enumerate(values) if not text.lstrip(_NUMERALS) or text in _WORDS]
     except TypeError:  # not all are strings
         return list(map(canonical, cells)), list(range(len(cells)))
@@ -146,7 +146,7 @@ def kind_of(column: pd.Series) -> str:
         as_numbers(sample)  # text nearly always shows here, which saves a pass
         numbers = as_numbers(column)
     except ValueError as error:
-        spellings = {str(cell).strip(_BLANKS) for cell in sample.tolist()}
+        spellings = {str(cell).strip(BLANKS) for cell in sample.tolist()}
         if sum(bool(_DECIMAL.fullmatch(text)) for text in spellings) > max(len(spellings) / 2, 16):
             raise ValueError(
                 f"its values look like quantities, but {error}; write numbers as 1234.5 and leave missing "

@@ -9,8 +9,14 @@ import pandas as pd
 import scipy.sparse
 import torch
 
+from fastfm.train.cells import BLANKS
+
 T = TypeVar("T")
 _CELLS_FOR_THREADS = 1 << 20
+
+
+def column_name(label: Any) -> str:
+    return str(label).strip(BLANKS)
 
 
 def as_frame(X: Any, name: str = "X") -> pd.DataFrame:
@@ -25,7 +31,7 @@ def as_frame(X: Any, name: str = "X") -> pd.DataFrame:
         )
     # Left to infer a list's types, pandas would turn large integers beside a None into floats.
     frame = pd.DataFrame(X, dtype=None if hasattr(X, "ndim") else object)
-    names = [str(column) for column in frame.columns]
+    names = [column_name(column) for column in frame.columns]
     repeated = [column for column, count in Counter(names).items() if count > 1]
     if repeated:
         raise ValueError(f"{name} has duplicated columns: {repeated}")

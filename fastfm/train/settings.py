@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fastfm.checks import as_int, check_choice
+from fastfm.train.frames import column_name
 from fastfm.train.hashing import check_buckets
 from fastfm.train.learner import OPTIMIZERS
 from fastfm.train.loop import Schedule
@@ -47,7 +48,7 @@ def declared_kinds(numeric: Any, categorical: Any, columns: list[str]) -> dict[s
     kinds: dict[str, str] = {}
     for option, given, kind in (("numeric", numeric, "fractional"), ("categorical", categorical, "text")):
         names = [] if given is None else [given] if isinstance(given, (str, int)) else given
-        for name in map(str, names):
+        for name in map(column_name, names):
             if name not in columns:
                 raise ValueError(f"{option} names the column {name!r}, which X lacks")
             if kinds.setdefault(name, kind) != kind:

@@ -45,6 +45,7 @@ RETYPED = {
     "nullable": lambda frame: frame.convert_dtypes(),
     "float32": lambda frame: frame.astype({"user": "float32", "price": "float32", "hour": "float32"}),
     "reordered": lambda frame: frame.iloc[:, ::-1].set_axis(frame.index[::-1]),
+    "padded names": lambda frame: frame.rename(columns=" {} ".format),
     "dict": lambda frame: frame.to_dict("list"),
     "records": lambda frame: frame.to_dict("records"),
 }
@@ -111,10 +112,15 @@ def test_numeric_columns_are_binned_by_quantile():
 
 
 @pytest.mark.parametrize(
-    "price", [X.price.astype(object).mask(X.index == 7, "?"), X.price.astype(str).str.replace(".", ",")]
+    "price",
+    [
+        X.price.astype(object).mask(X.index == 7, "?"),
+        X.price.astype(str).str.replace(".", ","),
+        X.price.map("${}".format, "ignore"),
+    ],
 )
 def test_quantities_with_stray_text_do_not_pass_for_categories(price):
-    with pytest.raises(ValueError, match=r"column 'price'.*'(\?|\d,\d+)' \(row \d\) is not a number"):
+    with pytest.raises(ValueError, match=r"column 'price'.*'.+' \(row \d\) is not a number"):
         quick().fit(X.assign(price=price), y)
     assert quick(categorical="price", epochs=1).fit(X.assign(price=price), y).numeric_columns_ == []
 

@@ -67,7 +67,7 @@ def test_pinned_buckets(name, value, bucket):
 
 
 @given(
-    st.text(max_size=5),
+    st.text(max_size=5).map("[{}]".format),
     st.lists(st.integers(-(2**65), 2**65) | st.text().map("<{}>".format) | st.none(), min_size=1),
 )
 def test_buckets_are_as_documented(name, values):
@@ -110,7 +110,7 @@ def test_small_integers_over_their_whole_range():
         [0.1, "0.1", ".10", "1e-1", np.float32(0.1), Decimal("0.1")],
         [np.inf, "inf", "Infinity"],
         [2**53 + 1, "9007199254740993", "9007199254740993.0", np.uint64(2**53 + 1)],
-        ["red", " red", "red\r", np.str_("red")],
+        ["red", " red", "red\r", "red\xa0", "red\0", np.str_("red")],
         [
             None,
             np.nan,

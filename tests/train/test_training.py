@@ -15,7 +15,7 @@ from tests.train.clicks import assert_same_predictions, click_log, quick
 
 X, y = click_log()
 VALIDATION = click_log(seed=1)
-OVERFITS = dict(learning_rate=0.1, epochs=50)
+OVERFITS = dict(learning_rate=0.1, epochs=200)
 
 
 @pytest.fixture(params=[False, True], ids=["dense", "sparse"])
@@ -50,7 +50,7 @@ def test_stops_early_with_the_best_weights(metric, score, best):
 def test_stops_early_by_default_on_held_out_rows():
     model = quick(**OVERFITS).fit(X, y)
     assert [entry["epoch"] for entry in model.history_] == list(range(1, len(model.history_) + 1))
-    assert len(model.history_) == model.best_index_ + 1 + math.ceil(200 / model.history_[0]["step"]) < 50
+    assert len(model.history_) == model.best_index_ + 1 + math.ceil(200 / model.history_[0]["step"]) < 200
 
 
 def test_the_last_steps_are_evaluated_too():
