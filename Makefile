@@ -1,23 +1,31 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install -q -c constraints.txt
+PEERS := tests/integrations/requirements.txt
+PEERS_ALONE := tests/integrations/requirements-no-deps.txt
 
 .PHONY: demo test lint
 
-demo: .venv/installed
+demo: .venv/has-fastfm
 	$(BIN)/python -m fastfm
 
-test: .venv/installed
-	$(BIN)/pytest -n 2
+test: .venv/has-tools
+	$(BIN)/pytest -n 2 --dist worksteal
 
 # mypy cannot follow kernels/ to fastfm.kernels, so it reads the tree as it installs.
-lint: .venv/installed
+lint: .venv/has-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf build
-	$(BIN)/pip install -q --no-deps --target build/installed .
+	rm -rf build/lib build/installed
+	$(INSTALL) --no-deps --target build/installed .
 	cd build/installed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p fastfm
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/has-fastfm: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	$(INSTALL) -e ".[triton]"
+	touch $@
+
+.venv/has-tools: .venv/has-fastfm $(PEERS) $(PEERS_ALONE)
+	$(INSTALL) -e ".[dev]" -r $(PEERS)
+	$(INSTALL) --no-deps -r $(PEERS_ALONE)
 	touch $@

@@ -1,4 +1,4 @@
-"""`conv_topk` on few channels: gather, convolution, selection and activation in registers, a column per thread."""
+"""`conv_topk` on few channels: everything from gather to activation in registers, a column per thread."""
 
 import functools
 from dataclasses import dataclass
@@ -132,7 +132,7 @@ def _backward(
     U: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A thread takes a chunk of rows of one input column. `partials` is `[weights + biases, programs / C_in]`."""
+    """A thread takes a chunk of one input column. `partials` is `[weights + biases, programs / C_in]`."""
     S: tl.constexpr = x.spec
     CHUNKS: tl.constexpr = max((S.fields + W.chunk - 1) // W.chunk, 1)
     part, channel = tl.program_id(0) // S.partners, tl.program_id(0) % S.partners

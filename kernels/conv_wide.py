@@ -1,4 +1,4 @@
-"""`conv_topk` on many channels or tall columns: torch's convolution, on tensor cores, then the selection kernel.
+"""`conv_topk` on many channels or tall columns: cuDNN, on tensor cores, then the selection kernel.
 
 It runs a piece of the batch at a time, so the unpooled convolution is never whole and never saved.
 """

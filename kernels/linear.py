@@ -6,10 +6,9 @@ from torch import Tensor
 
 from fastfm.gather import Lookup
 from fastfm.kernels.dense import scatter
-from fastfm.scatter import RowGradients
-
 from fastfm.kernels.gather import load_rows
 from fastfm.kernels.source import Source
+from fastfm.scatter import RowGradients
 
 
 @triton.jit

@@ -105,7 +105,8 @@ def offer(
         key = to_key(values[r])
         tie = tl.full(key.shape, first + r, tl.int32) ^ _LAST
         if T.wide:
-            keys, ties = keys + (tl.where(first + r < length, key, -(2**63)),), ties + (tie,)
+            keys += (tl.where(first + r < length, key, -(2**63)),)
+            ties += (tie,)
         else:
             unsigned = (tl.where(first + r < length, key, -(2**31)) ^ -(2**31)).to(tl.uint32).to(tl.int64)
             keys += (_word((unsigned << 16) | tie.to(tl.uint32).to(tl.int64), T),)

@@ -1,4 +1,4 @@
-"""Top-k of columns too tall, or a k too large, for one thread: a program per column, `[outer, length, inner]`."""
+"""Top-k of `[outer, length, inner]` where a column or k is too much for one thread: a program per column."""
 
 import torch
 import triton

@@ -1,4 +1,4 @@
-"""The tiling of backward kernels that are elementwise: many samples of one field, so that hot rows combine."""
+"""The tiling of elementwise backward kernels: many samples of one field, so that hot rows combine."""
 
 import functools
 from typing import NamedTuple

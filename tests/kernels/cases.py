@@ -1,4 +1,4 @@
-"""Calls that between them launch every kernel: the benchmark workloads, then the other compile-time branches."""
+"""Calls that launch every kernel: the benchmark workloads, then the other compile-time branches."""
 
 import torch
 
