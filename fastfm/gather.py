@@ -184,19 +184,19 @@ def _plain_entry(name: str, entry: Any) -> Any:
 
 
 def _bind(name: str, ids: Tensor, values: Tensor | None, table: Any, options: tuple) -> Lookup:
-    slots = None
+    slots, compiling = None, torch.compiler.is_compiling()
     if isinstance(table, (nn.Embedding, Tensor)):
         weights, specs = _open_tables(name, (table,))
     elif isinstance(table, (list, tuple, nn.ModuleList, nn.ParameterList)):
         weights, specs = _open_tables(name, table)
         slots = tuple(range(len(weights)))
-        if not options[-1] and len(set(map(id, weights))) < len(weights):
+        if not options[-1] and (compiling or len(set(map(id, weights))) < len(weights)):
             weights, specs, slots = _without_repeats(weights, specs)
     else:
         raise TypeError(
             f"{name} must be a tensor, an nn.Embedding or a sequence of them, got {describe(table)}"
         )
-    if torch.compiler.is_compiling():
+    if compiling:
         # Table sizes and the column count are part of the model: pin them, should they be symbolic.
         specs = [(tuple(operator.index(n) for n in shape), *rest) for shape, *rest in specs]
         layout = plan_layout(name, operator.index(ids.shape[1]), tuple(specs), slots, options)
@@ -242,7 +242,8 @@ def _computed_weight(name: str, table: nn.Embedding) -> Tensor:
 
 def _without_repeats(weights: list[Tensor], specs: list[tuple]) -> tuple[list, list, tuple[int, ...]]:
     """The distinct tables, their specs, and which of them each entry is."""
-    keys = [(id(weight), *spec[1:]) for weight, spec in zip(weights, specs, strict=True)]
+    places = {weight: at for at, weight in enumerate(weights)}  # torch 2.11 cannot trace id(tensor)
+    keys = [(places[weight], *spec[1:]) for weight, spec in zip(weights, specs, strict=True)]
     slots: dict[tuple, int] = {}
     firsts = []
     for position, key in enumerate(keys):

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +22,14 @@ if TYPE_CHECKING:
 def encode(structure: Structure, options: tuple) -> str:
     """Everything static about a call, as text: a schema has no type for nested tuples."""
     plain = tuple((entry[0].recipe, entry[1]) if isinstance(entry, tuple) else entry for entry in structure)
-    return repr((plain, tuple(options)))
+    return repr(_pinned((plain, options)))
+
+
+def _pinned(value: Any) -> Any:
+    """Plain nested tuples. The ints of a lookup that was made outside the graph may be symbolic."""
+    if isinstance(value, tuple):
+        return tuple(_pinned(each) for each in value)
+    return operator.index(value) if type(value) is int else value
 
 
 @functools.lru_cache(maxsize=1024)

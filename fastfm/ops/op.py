@@ -73,7 +73,8 @@ class Op:
         backend = backend_for(tensors[0])
         if torch.compiler.is_compiling():
             self._check_devices(operands, tensors)
-            if torch.compiler.is_exporting():
+            # Not is_exporting(), which torch 2.11 makes true inside torch.compile as well.
+            if torch.compiler._is_exporting_flag:
                 dense = [rows.read(x) if isinstance(x, Lookup) else x for x in operands]
                 return self.evaluate(*dense, options).to(dtype)
             if torch.is_grad_enabled() and any(

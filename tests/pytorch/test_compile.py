@@ -18,10 +18,10 @@ def test_inductor_compiles_one_graph_for_every_batch_size(model, native):
             assert_agree(run(compiled, model, inputs), run(model, model, inputs))
 
 
-def test_dynamic_true_never_recompiles(model, device):
-    compiled = torch.compile(model.to(device), fullgraph=True, dynamic=True, backend="aot_eager")
+def test_dynamic_true_never_recompiles(model, native):
+    compiled = torch.compile(model.to(native), fullgraph=True, dynamic=True, backend="aot_eager")
     for batch, stance in [(6, "default"), (9, "fail_on_recompile")]:
-        inputs = sample(batch, device)
+        inputs = sample(batch, native)
         with torch.compiler.set_stance(stance):
             assert_agree(run(compiled, model, inputs), run(model, model, inputs))
 

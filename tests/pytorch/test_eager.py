@@ -15,15 +15,21 @@ MATRIX_PRODUCTS = {"pairwise_dot", "fwfm", "CCPMStack", "ConvTopK", "Conv2dSame"
 
 def test_autocast(model, device):
     inputs = sample(6, device)
-    expected = run(model.to(device), model, inputs)
+    for tensor in (*model.to(device).parameters(), *inputs[2:]):  # so that both runs select the same values
+        tensor.detach().copy_(tensor.bfloat16())
+    expected = model(*inputs)
     with torch.autocast(device.type, torch.bfloat16):
         outputs = model(*inputs)
     for name, output in outputs.items():
         assert output.dtype == (torch.bfloat16 if name in MATRIX_PRODUCTS else torch.float32), name
-    for name, result in (outputs | gradients(outputs, model, inputs)).items():
-        assert name in outputs or result.dtype == torch.float32, name
-        # bfloat16 keeps 8 bits.
-        assert (result - expected[name]).norm() <= 2**-5 * expected[name].norm(), name
+    # A second layer selects among rounded values, so the stack's gradients may take other paths.
+    for results in (outputs, expected):
+        results |= gradients(results | {"CCPMStack": 0 * results["CCPMStack"]}, model, inputs)
+    for name, result in outputs.items():
+        assert name in MATRIX_PRODUCTS or result.dtype == torch.float32, name
+        assert (result - expected[name]).norm() <= 2**-5 * expected[name].norm(), (
+            name
+        )  # bfloat16 keeps 8 bits
 
 
 def test_inference_mode_then_training(model, device):
@@ -61,6 +67,11 @@ def test_cuda_graph_of_forward_and_backward(model, gpu, backend):
     torch.cuda.synchronize()
     with fastfm.backend(backend), torch.cuda.stream(stream):
         run(model, model, static)
+        torch.cuda.set_sync_debug_mode("error")  # a failed capture would spoil later tests, so find out first
+        try:
+            run(model, model, static)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
         with torch.cuda.graph(graph, stream=stream):
             replayed = run(model, model, static)
         for _ in range(2):
