@@ -7,7 +7,7 @@ from torch import nn, ones, tensor
 
 import fastfm
 from fastfm import lookup, reference
-from tests.ops.cases import OPS, Inputs, Kind, assert_near, assert_same, case, check, label
+from tests.ops.cases import OPS, Inputs, Kind, assert_near, assert_same, case, check, label, spare_compiling
 
 ID_DTYPES = [getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 IDS, TABLE = ones(2, 3, dtype=torch.int64), ones(6, 4)
@@ -31,6 +31,7 @@ def test_ids_of_any_integer_dtype(device, dtype):
 
 @pytest.mark.parametrize("op", OPS[1:])
 def test_narrow_ids_through_every_op(device, op):
+    spare_compiling(device, op != "fm")
     check(device, case(op, Kind(padding=-1, ids=torch.int8)))
 
 
@@ -94,6 +95,8 @@ def test_nn_embedding_means_what_it_does_in_torch(device, sparse):
 
 @pytest.mark.parametrize("op", OPS)
 def test_padding_hides_nan_in_its_value_and_in_unread_rows(device, op):
+    spare_compiling(device, op not in ("dense", "fm"))
+
     def draw(t):
         call = case(op, Kind("shared", values=True, padding=0))(t)
         x = call.arguments["x"]

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -227,6 +228,12 @@ def check(device, draw, dtype=torch.float32, *, tolerance=None, view=None, **num
 
 def is_interpreted(device):
     return device.type == "cpu" and fastfm.backends.backend_for(torch.empty(0)) == "triton"
+
+
+def spare_compiling(device, redundant):
+    """Skip, on a GPU, a case whose kernels only recombine code that other cases compile."""
+    if redundant and device.type == "cuda" and fastfm.backends.backend_for(torch.empty(0)) == "triton":
+        pytest.skip("saves compiling; runs under the interpreter")
 
 
 def label(value):

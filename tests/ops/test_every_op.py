@@ -24,6 +24,7 @@ from tests.ops.cases import (
     differentiate,
     is_interpreted,
     label,
+    spare_compiling,
 )
 
 LOOKUPS = [(op, kind) for op in OPS for kind in KINDS if kind != "tensor"]
@@ -34,6 +35,10 @@ EVERYTHING = [(op, "everything") for op in OPS] + [("kmax_pool", "tensor")]
     ("op", "kind"), [*ON_TENSORS, *LOOKUPS, ("kmax_pool", "tensor"), ("kmax_pool", "bags")]
 )
 def test_matches_reference(device, op, kind):
+    spare_compiling(
+        device,
+        op not in ("dense", "fm") and kind not in ("tensor", "stacked", "per-field", "bags", "everything"),
+    )
     check(device, case(op, kind))
 
 
@@ -140,6 +145,7 @@ def spaced(tensor, step):
 @pytest.mark.parametrize(("op", "kind"), [*EVERYTHING, *ON_TENSORS, ("fm", "stacked"), ("ffm", "stacked")])
 def test_any_strides(device, op, kind):
     """Inputs and the incoming gradient. Per-field tables each lie differently."""
+    spare_compiling(device, op not in ("dense", "fm") and kind != "tensor")
     views = itertools.cycle([lambda x: spaced(x, 2), reversed_axes, lambda x: spaced(x, 1)])
     check(device, case(op, kind), view=lambda tensor: next(views)(tensor))
 
@@ -185,6 +191,8 @@ def test_inference_gives_the_same_result(device, op, kind):
     ],
 )
 def test_one_gradient_alone(device, op, kind, trained):
+    spare_compiling(device, op in ("pairwise_dot", "ffm"))
+
     def draw(t):
         call = case(op, kind)(t)
         for name in set(t.leaves) - {trained}:

@@ -16,6 +16,7 @@ from tests.ops.cases import (
     draw_lookup,
     is_interpreted,
     label,
+    spare_compiling,
 )
 
 
@@ -23,6 +24,7 @@ from tests.ops.cases import (
 @pytest.mark.parametrize("diagonal", [False, True])
 @pytest.mark.parametrize("first", [False, True])
 def test_pairwise_dot_options(device, order, diagonal, first):
+    spare_compiling(device, diagonal == first)
     check(device, case("pairwise_dot", order=order, diagonal=diagonal, first=first))
 
 
@@ -34,6 +36,7 @@ def test_pairwise_dot_of_one_field(device, options):
 @pytest.mark.parametrize("reduce", ["all", "pair", "none"])
 @pytest.mark.parametrize("kind", [None, Kind(), Kind("by_partner")], ids=["tensor", "rows", "by_partner"])
 def test_ffm_reductions_and_table_layouts(device, reduce, kind):
+    spare_compiling(device, reduce != "all" and kind != Kind())
     flat = {} if kind and kind.tables == "by_partner" else {"flat": False}
     check(device, case("ffm", kind, reduce=reduce, **flat))
 
@@ -49,6 +52,7 @@ def test_ffm_reductions_and_table_layouts(device, reduce, kind):
     ids=["bags", "partly-frozen", "mixed"],
 )
 def test_by_partner_with_other_options(device, op, kind):
+    spare_compiling(device, op == "dense")
     check(device, case(op, kind))
 
 
@@ -59,6 +63,8 @@ def test_without_the_first_order_term(device, op):
 
 @pytest.mark.parametrize("op", ["fm", "fwfm", "ffm"])
 def test_first_order_term_as_a_lookup_of_its_own(device, op):
+    spare_compiling(device, op != "fm")
+
     def draw(t):
         linear = draw_lookup(t, KINDS["everything"], 5, 4, (1,), "linear")[0]
         return Call(op, case(op, linear=False)(t).arguments | {"linear": linear})

@@ -13,7 +13,17 @@ from torch.utils._pytree import tree_leaves
 
 import fastfm
 from fastfm import reference
-from tests.ops.cases import OPS, TOLERANCE, Inputs, Kind, assert_near, case, is_interpreted, label
+from tests.ops.cases import (
+    OPS,
+    TOLERANCE,
+    Inputs,
+    Kind,
+    assert_near,
+    case,
+    is_interpreted,
+    label,
+    spare_compiling,
+)
 
 
 class CpuMemory(TorchDispatchMode):
@@ -162,6 +172,7 @@ def test_table_past_2_to_the_31(device, op):
 @pytest.mark.parametrize("op", [*OPS[1:], "kmax_pool"])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_dense_input_past_2_to_the_31(device, op, axis):
+    spare_compiling(device, op not in ("fm", "kmax_pool"))
     t = Inputs(device, torch.float16)
     call = case(op, "tensor")(t)
     near = t.leaves["x"]

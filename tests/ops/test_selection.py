@@ -9,7 +9,18 @@ from hypothesis import strategies as st
 
 import fastfm
 from fastfm import reference
-from tests.ops.cases import KINDS, TOLERANCE, Inputs, Poison, assert_same, case, check, is_interpreted, label
+from tests.ops.cases import (
+    KINDS,
+    TOLERANCE,
+    Inputs,
+    Poison,
+    assert_same,
+    case,
+    check,
+    is_interpreted,
+    label,
+    spare_compiling,
+)
 
 ORDERS = ["value", "position"]
 NAN, INF = math.nan, math.inf
@@ -67,6 +78,7 @@ def awkward_columns(device, dtype, height=7):
     ids=label,
 )
 def test_kmax_pool_on_ties_zeros_nans_and_infinities(device, order, dtype, height, k):
+    spare_compiling(device, order == "position" and (dtype != torch.float32 or k in (1, 7)))
     columns = awkward_columns(device, dtype, height)
     assert_selects(lambda x: fastfm.kmax_pool(x, k, 1, order=order), columns, k, order)
 
