@@ -18,8 +18,9 @@ def _allocate(
     batch, _, dim = x.shape
     device = x.device
     outputs = [torch.empty((batch, dim) if options.per_dim else (batch,), dtype=dtype, device=device)]
-    if saving_for == "triton":  # the sum over fields, in two parts
-        outputs.append(torch.empty((batch, 2, dim), dtype=sum_dtype(dtype), device=device))
+    if saving_for is not None:  # the sum over fields, which the kernels keep in two parts
+        shape = (batch, 2, dim) if saving_for == "triton" else (batch, dim)
+        outputs.append(torch.empty(shape, dtype=sum_dtype(dtype), device=device))
     return outputs
 
 

@@ -52,16 +52,16 @@ def test_each_kind_of_convolution_in_pieces(large, options):
 
 
 @pytest.mark.parametrize("fields", [1, 2, 3, 4, 7, 16, 39, 131])
-def test_tree_of_any_size(large, fields):
+def test_any_number_of_fields(large, fields):
     check(CPU, case("bi_interaction", "tensor", (3, fields, 4)), torch.float64)
 
 
 @pytest.mark.parametrize("field", [0, 20, 38])
-@pytest.mark.parametrize("batch", [8, 400], ids=["mask", "tree"])
+@pytest.mark.parametrize("batch", [8, 800], ids=["exact", "usual-then-exact"])
 @pytest.mark.parametrize("factor", [1e5, 1e12])
 def test_a_huge_field_cancels_nothing(batch, field, factor):
     x = torch.rand(batch, 39, 16)
-    x[:, field] *= factor
+    x[::2, field] *= factor
     found = []
     for library, given in ((fastfm, x), (reference, x[:2].double())):
         result = library.fm(given.requires_grad_())
