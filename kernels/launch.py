@@ -69,7 +69,7 @@ class Kernel:
                 key += (argument.dtype, address & 15)
                 raw.append(address)
             elif isinstance(argument, tuple):
-                addresses = []
+                addresses: list[int | None] = []
                 for member in argument[:-1]:
                     if member is None:
                         key.append(None)

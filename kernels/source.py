@@ -23,7 +23,7 @@ SIZE, OFFSET, PADDING, FROZEN, START, WIDTH, MEAN, ADDRESS, ROW_STRIDE, PARTNER_
     tl.constexpr(row) for row in range(11)
 )
 
-_Input = TypeVar("_Input", Tensor, Tensor | Lookup)
+_Input = TypeVar("_Input", Tensor, Lookup, Tensor | Lookup)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +57,7 @@ def _interned(*facts: Any, **more: Any) -> tuple[Spec, Any]:
 
 
 class Source(NamedTuple):
-    data: Tensor | None  # the dense tensor, or the first table
+    data: Any  # the dense tensor, or the first table
     ids: Tensor | None
     scales: Tensor | None  # the lookup's values; Triton's tuples keep that name for themselves
     fields: Tensor | None
@@ -73,8 +73,7 @@ def batch_major(tensor: _Input) -> _Input:
     if isinstance(tensor, Lookup) or tensor.is_contiguous():
         return tensor
     outer, *inner = tensor.stride()
-    expanded = outer == 0
-    return tensor if expanded or (len(tensor) > 1 and outer >= max(inner, default=0)) else tensor.contiguous()
+    return tensor if outer == 0 or outer >= max(inner, default=0) else tensor.contiguous()
 
 
 def some_samples(x: _Input, samples: slice) -> _Input:
