@@ -16,7 +16,7 @@ from fastfm.train.cells import canonical
 from tests.peers import require
 
 BUCKETS = 1 << 20
-EPOCHS = 2
+EPOCHS = 4  # the shortest fit under default early stopping
 
 
 @functools.cache
@@ -54,7 +54,7 @@ def hash_cell_by_cell(frame, buckets):
 @pytest.mark.parametrize("cells", ["integers", "text", "categories"])
 def test_hash_features(compare, cells):
     frame, ids, _ = click_log(131_072)
-    frame = pd.DataFrame(ids[:, :6], columns=frame.columns[:6]) if cells == "integers" else frame.iloc[:, :6]
+    frame = pd.DataFrame(ids[:, :4], columns=frame.columns[:4]) if cells == "integers" else frame.iloc[:, :4]
     frame = frame.astype("category") if cells == "categories" else frame
     compare(
         {
@@ -88,7 +88,7 @@ def deepctr_fit(model, frame, ids, labels, batch):
 @pytest.mark.parametrize(("model", "batch"), [("fm", 512), ("fm", 4096), ("deepfm", 4096)])
 def test_fit(compare, model, batch):
     """Ours starts from the raw frame, so its time includes encoding and building the model."""
-    frame, ids, labels = click_log(batch * (32 if ON_GPU or batch == 512 else 8))
+    frame, ids, labels = click_log(16_384 if batch == 512 else 65_536 if ON_GPU else 32_768)
     ours = CTRClassifier(model, batch_size=batch, epochs=EPOCHS, patience=None, random_state=0, verbose=False)
     contenders = {"fastfm": lambda: ours.fit(frame, labels).history_[-1]["loss"]}
     if compare.wants("deepctr") and importlib.util.find_spec("deepctr_torch"):

@@ -230,8 +230,7 @@ class CTRClassifier(ClassifierMixin, BaseEstimator):
         return _examples(fitted, data, fitted.encoder.encode(data.frame))
 
     def _learner(self, fitted: Fitted, rows: int) -> Learner:
-        width = network.tables(fitted.model)[0].embedding_dim
-        sparse = prefers_sparse(rows, width, self.batch_size * len(fitted.features), fitted.device)
+        sparse = prefers_sparse(rows, self.batch_size * len(fitted.features))
         return Learner(fitted.model, self.optimizer, self.learning_rate, self.l2, sparse)
 
     def _keep(self, fitted: Fitted) -> Self:

@@ -21,10 +21,13 @@ _WARM_UP_STEPS = 3
 _STEPS_FOR_A_GRAPH = 16
 
 
-def prefers_sparse(rows: int, width: int, lookups: int, device: torch.device) -> bool:
-    """Whether updating only the rows of a batch's `lookups` beats sweeping a `[rows, width]` table."""
-    # A GPU sweeps a table that fits its cache in less time than the sparse update's extra launches take.
-    return rows > lookups and (device.type == "cpu" or rows * width > 1 << 21)
+def prefers_sparse(rows: int, lookups: int) -> bool:
+    """Whether to update only the rows of a batch's `lookups`, rather than sweep the table.
+
+    The two cost about the same at 3 rows a look-up. The switch comes sooner because dense Adam keeps
+    moving a rare value's row long after its batch, which overfits a long tail.
+    """
+    return rows > lookups
 
 
 class Learner:

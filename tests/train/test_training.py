@@ -136,7 +136,7 @@ def test_l2_means_the_same_in_sparse_and_dense_updates(monkeypatch):
 
 def test_large_tables_get_sparse_updates():
     frame = X.assign(user=range(600))
-    models = [quick(batch_size=size, epochs=1, device="cpu").fit(frame, y).model_ for size in (64, 512)]
+    models = [quick(batch_size=size, epochs=1, device="cpu").fit(frame, y).model_ for size in (32, 512)]
     assert [model.linear.sparse for model in models] == [True, False]
 
 
