@@ -1,4 +1,4 @@
-"""The lookup: a gather that has not run yet. Its arguments are checked here and in `planning`, nowhere else."""
+"""The lookup: a gather that has not run yet. Only this module and `planning` check its arguments."""
 
 import ast
 import operator
@@ -245,7 +245,7 @@ def _without_repeats(weights: list[Tensor], specs: list[tuple]) -> tuple[list, l
     places = {weight: at for at, weight in enumerate(weights)}  # torch 2.11 cannot trace id(tensor)
     keys = [(places[weight], *spec[1:]) for weight, spec in zip(weights, specs, strict=True)]
     slots: dict[tuple, int] = {}
-    firsts = []
+    firsts: list[int] = []
     for position, key in enumerate(keys):
         if key not in slots:
             slots[key] = len(firsts)

@@ -36,7 +36,8 @@ def _stage(layers: list[Any], start: int) -> tuple[int, Any, dict[str, Any]] | N
     """Match [pad,] conv, [activation,] k-max[, activation]: its end, its conv and `conv_topk`'s options."""
     pad = layers[start] if is_plain(layers[start], "torch.nn.modules.padding.ZeroPad2d") else None
     at = start + (pad is not None)
-    conv, second, third = [*layers[at : at + 3], None, None, None][:3]
+    ahead: list[Any] = [*layers[at : at + 3], None, None, None]
+    conv, second, third = ahead[:3]
     padding = _padding(pad, conv)
     if padding is None:
         return None

@@ -88,7 +88,9 @@ def _inputs(
     concerns=lambda layer: len(layer.embedding_dict) > 0,
     obstacle=lambda layer: _obstacle(layer, layer.varlen_sparse_feature_columns),
 )
-def _linear(layer: Any, X: Tensor, sparse_feat_refine_weight: Tensor | None = None) -> Tensor:
+def _linear(layer: Any, X: Tensor, sparse_feat_refine_weight: Tensor | None = None) -> Tensor | None:
+    if not X.is_floating_point():
+        return None
     weights = _embed(layer, X, layer.sparse_feature_columns, layer.varlen_sparse_feature_columns)
     if sparse_feat_refine_weight is not None:
         weights = weights * sparse_feat_refine_weight.unsqueeze(2)

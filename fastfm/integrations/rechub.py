@@ -36,7 +36,8 @@ def _remarks(layer: Any) -> list[str]:
 @replaces(f"{LAYERS}.EmbeddingLayer", "lookup", obstacle=_obstacle, remarks=_remarks)
 def _embedding(layer: Any, x: Any, features: Any, squeeze_dim: bool = False) -> Tensor | None:
     by_name = layer.embed_dict._modules
-    ids, named_tables, bags, numbers = [], [], {}, []
+    ids: list[Tensor] = []
+    named_tables, bags, numbers = [], {}, []
     for feature in features:
         if _feature_obstacle(feature) is not None:
             return None

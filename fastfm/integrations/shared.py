@@ -19,7 +19,7 @@ class Bag(NamedTuple):
     pool: str = "sum"
 
 
-def table_obstacle(table: Any, cls: type = nn.Embedding) -> str | None:
+def table_obstacle(table: Any, cls: type[nn.Embedding | nn.EmbeddingBag] = nn.Embedding) -> str | None:
     """Why reading the weight is not the same as calling `table`."""
     if type(table) is not cls:
         return f"is a {type(table).__name__}"
@@ -30,7 +30,7 @@ def table_obstacle(table: Any, cls: type = nn.Embedding) -> str | None:
     return None
 
 
-def tables_obstacle(tables: Iterable[tuple[str, Any]], cls: type = nn.Embedding) -> str | None:
+def tables_obstacle(tables: Iterable[tuple[str, Any]], cls: Any = nn.Embedding) -> str | None:
     """Why some named tables cannot be read by one lookup."""
     first = None
     for name, table in tables:

@@ -63,9 +63,9 @@ class Op:
     ) -> None:
         self.name, self.operands, self.options = name, operands, options
         self.allocate, self.evaluate, self.rereads_result = allocate, evaluate, rereads_result
-        function: Any = type(name.title().replace("_", ""), (_Function,), {})
+        function = type(name.title().replace("_", ""), (_Function,), {})
         # Function.apply is a Python wrapper around this, for torch.func alone.
-        self.apply = super(torch.autograd.Function, function).apply
+        self.apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
         self.traceable = register(self)
 
     def __call__(self, operands: tuple[Operand, ...], options: tuple, dtype: torch.dtype) -> Tensor:

@@ -39,6 +39,11 @@ OTHERS = ["torchfm-DCN", "rechub-AFM", *(f"deepctr-{name}" for name in ("AFM", "
 ONE_PER_LIBRARY = ["torchfm-FFM", "deepctr-CCPM", "fuxictr-PNN", "rechub-DeepFM", "torchrec-DLRM"]
 
 
+def assert_close(actual, expected):
+    """Tighter than torch's default, because the gradients of these embeddings are small."""
+    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-6)
+
+
 @pytest.mark.parametrize("label", OPS)
 def test_outputs_gradients_and_training(label, device):
     original, draw = small(label, device)
@@ -55,11 +60,11 @@ def test_outputs_gradients_and_training(label, device):
             (output - labels).square().mean().backward()
         if not step:
             assert ops_behind(outputs[0]) == OPS[label]
-            torch.testing.assert_close(*outputs)
-            torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (fused, original)))
+            assert_close(*outputs)
+            assert_close(*([p.grad for p in each.parameters()] for each in (fused, original)))
         for optimizer in optimizers:
             optimizer.step()
-    torch.testing.assert_close(fused.state_dict(), original.state_dict(), rtol=1e-4, atol=1e-5)
+    assert_close(fused.state_dict(), original.state_dict())
     assert not all(torch.equal(start[name], value) for name, value in fused.state_dict().items())
 
 

@@ -6,23 +6,16 @@ import fastfm
 from tests.pytorch.everything import DIM, SIZES, assert_agree, run, sample
 
 
-def test_inductor_compiles_one_graph_for_every_batch_size(model, native):
-    compiled = torch.compile(model.to(native), fullgraph=True)
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_inductor_compiles_one_graph_for_every_batch_size(model, native, dynamic):
+    compiled = torch.compile(model.to(native), fullgraph=True, dynamic=dynamic)
     first = sample(6, native)
-    for tensor in first:
+    for tensor in [] if dynamic else first:
         torch._dynamo.mark_dynamic(tensor, 0)
     assert_agree(run(compiled, model, first), run(model, model, first))
     with torch.compiler.set_stance("fail_on_recompile"):
         for batch in (2, 9, 33):
             inputs = sample(batch, native)
-            assert_agree(run(compiled, model, inputs), run(model, model, inputs))
-
-
-def test_dynamic_true_never_recompiles(model, native):
-    compiled = torch.compile(model.to(native), fullgraph=True, dynamic=True, backend="aot_eager")
-    for batch, stance in [(6, "default"), (9, "fail_on_recompile")]:
-        inputs = sample(batch, native)
-        with torch.compiler.set_stance(stance):
             assert_agree(run(compiled, model, inputs), run(model, model, inputs))
 
 
