@@ -97,11 +97,13 @@ class Op:
         self, operands: Sequence[Any], options: tuple, dtype: torch.dtype, backend: str, saving: bool
     ) -> list[Tensor]:
         outputs = self.allocate(*operands, options, dtype, backend if saving else None)
-        if backend == "torch" or outputs[0].is_cpu:  # on a GPU the kernels check ids themselves
+        has_work = outputs[0].numel() > 0
+        # On a GPU the kernels check ids themselves, if any is launched.
+        if backend == "torch" or outputs[0].is_cpu or not has_work:
             for operand in operands:
                 if isinstance(operand, Lookup):
                     rows.check_ids(operand)
-        if outputs[0].numel():
+        if has_work:
             _run(_backend_module(self.name, backend).forward, outputs[0], outputs, *operands, options)
         return outputs
 
