@@ -10,7 +10,7 @@ from torch import Tensor
 from fastfm.checks import sum_dtype
 from fastfm.gather import Lookup
 from fastfm.kernels.gather import check_ids, load_rows
-from fastfm.kernels.launch import Kernel, cdiv
+from fastfm.kernels.launch import Kernel, cdiv, even_share
 from fastfm.kernels.partials import sum_partials
 from fastfm.kernels.scatter import Sink, close_sink, open_sink, send_rows
 from fastfm.kernels.selection import (
@@ -70,7 +70,7 @@ def _backward_plan(filters: int, height: int, spec: Spec, options: ConvOptions) 
     """A chunk of inputs, and the outputs that read it."""
     stride, rows = options.stride, max(spec.fields, 1)
     most = _BACKWARD_ROWS // (2 if spec.double or spec.has_bags or height > 8 else 1)
-    chunk = rows if rows <= most else cdiv(cdiv(rows, cdiv(rows, most)), stride) * stride
+    chunk = rows if rows <= most else cdiv(even_share(rows, most), stride) * stride
     shifted = [[r + options.top - t * options.dilation for r in range(chunk)] for t in range(height)]
     links = [[None if at % stride else at // stride for at in tap] for tap in shifted]
     window = _window(filters, options, chunk, links)

@@ -15,7 +15,7 @@ from torch import Tensor
 from fastfm.gather import Lookup
 from fastfm.kernels import linear as linear_term
 from fastfm.kernels.gather import check_ids, load_rows
-from fastfm.kernels.launch import Kernel, block_size, cdiv
+from fastfm.kernels.launch import Kernel, block_size, cdiv, even_share
 from fastfm.kernels.linear import first_order
 from fastfm.kernels.scatter import Sink, close_sink, open_sink, send_rows
 from fastfm.kernels.source import Source, Spec, batch_major, describe, describe_optional
@@ -62,10 +62,11 @@ def _forward(
         # Triton lays threads along the last axis and then the first, which keeps a sample in one warp.
         zero = tl.full((LANES, SAMPLES, DIMS), -0.0, FLOAT)  # the compiler drops additions of -0.0
         peak, rest, pairs = zero, zero, zero
-        for first in tl.range(0, S.fields, LANES, loop_unroll_factor=UNROLL):
-            field = first + tl.arange(0, LANES)[:, None, None]
-            rows = load_rows(x, batch, samples[None, :, None], field, 0, d[None, None, :])
-            peak, rest, pairs = _merge(peak, rest, pairs, rows, zero, zero)
+        for first in range(0, S.fields, LANES * UNROLL):
+            for step in tl.static_range(UNROLL):  # so that their loads overlap
+                field = first + step * LANES + tl.arange(0, LANES)[:, None, None]
+                rows = load_rows(x, batch, samples[None, :, None], field, 0, d[None, None, :])
+                peak, rest, pairs = _merge(peak, rest, pairs, rows, zero, zero)
         peaks, rests, products = tl.reduce((peak, rest, pairs), 0, _merge)
         inside = (sample < batch) & (d[None, :] < S.dim)
         if sums is not None:
@@ -126,7 +127,13 @@ def _forward_blocks(spec: Spec) -> tuple[int, int, int, int, int]:
     """SAMPLES, LANES (fields read side by side), DIMS, UNROLL, THREADS."""
     dims = block_size(spec.dim, 128)
     lanes = min(block_size(spec.fields, 4), 128 // dims)
-    return min(512 // (lanes * dims), 32), lanes, dims, 1 if spec.has_bags else 5, 128
+    return (
+        min(512 // (lanes * dims), 32),
+        lanes,
+        dims,
+        1 if spec.has_bags else even_share(cdiv(spec.fields, lanes), 10),
+        128,
+    )
 
 
 def forward(outputs: list[Tensor], x: Tensor | Lookup, linear: Lookup | None, options: FMOptions) -> None:

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastfm.kernels import tall
-from fastfm.kernels.launch import Kernel, cdiv
+from fastfm.kernels.launch import Kernel, cdiv, even_share
 from fastfm.kernels.selection import (
     MAX_K,
     MAX_LENGTH,
@@ -94,7 +94,7 @@ def put_back(
     if k > MAX_K or length > _SHORT:
         tall.put_back(out, grad, result, positions, activation)
     else:
-        rows = tuple(range(cdiv(length, cdiv(length, _ROWS))))
+        rows = tuple(range(even_share(length, _ROWS)))
         plan = plan_unpooling(k, rows, activation, tl.float64 if out.dtype == torch.float64 else tl.float32)
         _put_back(
             cdiv(outer * inner, _BLOCK),

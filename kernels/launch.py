@@ -19,6 +19,11 @@ def cdiv(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def even_share(size: int, most: int) -> int:
+    """The length of the fewest equal chunks, of at most `most`, that cover `size`."""
+    return cdiv(size, cdiv(size, most)) if size else 1
+
+
 def block_size(size: int, largest: int, smallest: int = 1) -> int:
     """The power of two that covers `size`, within limits."""
     return max(min(1 << max(size - 1, 0).bit_length(), largest), smallest)

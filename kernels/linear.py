@@ -17,8 +17,11 @@ def first_order(linear: Source, batch: tl.tensor, sample: tl.tensor, FIELDS: tl.
     S: tl.constexpr = linear.spec
     zero = tl.full((), 0, tl.int32)
     total = tl.zeros((sample.shape[0], FIELDS), tl.float64 if S.double else tl.float32)
-    for first in tl.range(0, S.fields, FIELDS, loop_unroll_factor=4):
-        total += load_rows(linear, batch, sample, first + tl.arange(0, FIELDS)[None, :], zero, zero)
+    UNROLL: tl.constexpr = 1 if S.has_bags else max(min((S.fields + FIELDS - 1) // FIELDS, 4), 1)
+    for first in range(0, S.fields, FIELDS * UNROLL):
+        for step in tl.static_range(UNROLL):
+            field = first + step * FIELDS + tl.arange(0, FIELDS)[None, :]
+            total += load_rows(linear, batch, sample, field, zero, zero)
     return tl.sum(total, 1)
 
 

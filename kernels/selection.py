@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 
 from fastfm.kernels.activation import activate, activation_backward
-from fastfm.kernels.launch import cdiv
+from fastfm.kernels.launch import even_share
 from fastfm.kernels.networks import Network, shift, top_network
 
 MAX_K = 48  # above this, registers and compile time run out
@@ -54,8 +54,8 @@ _selection = functools.cache(Selection)
 
 @functools.lru_cache(maxsize=1024)
 def plan_selection(k: int, length: int, by_position: bool, wide: bool) -> Selection:
-    chunk = cdiv(length, cdiv(length, _CHUNK))
-    group = cdiv(k, cdiv(k, _GROUP))
+    chunk = even_share(length, _CHUNK)
+    group = even_share(k, _GROUP)
     reorder = top_network(0, k, k) if by_position else None
     return _selection(k, chunk, wide, _FLOATING, top_network(k, chunk, k), reorder, group, shift(k, group))
 
