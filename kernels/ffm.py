@@ -60,7 +60,7 @@ def _forward(
     if REDUCE == "all":
         result = tl.sum(tl.sum(tl.sum(total, 2), 1), 0)
         if linear.data is not None:
-            result += tl.sum(first_order(linear, batch, tl.full((1, 1), sample, tl.int64), 32))
+            result += tl.sum(first_order(linear, batch, sample, 1, 32))
         tl.store(out + sample, result)
     check_ids(x, batch, 1, 32)
     check_ids(linear, batch, 1, 32)

@@ -54,7 +54,8 @@ def _forward(
 ) -> None:
     S: tl.constexpr = x.spec
     FLOAT: tl.constexpr = tl.float64 if S.double else tl.float32
-    samples = tl.program_id(0).to(tl.int64) * SAMPLES + tl.arange(0, SAMPLES)
+    first_sample = tl.program_id(0).to(tl.int64) * SAMPLES
+    samples = first_sample + tl.arange(0, SAMPLES)
     sample = samples[:, None]
     total = tl.zeros((SAMPLES, DIMS), FLOAT)
     for first_d in range(0, S.dim, DIMS):
@@ -78,7 +79,7 @@ def _forward(
     if not PER_DIM:
         result = tl.sum(total, 1)
         if linear.data is not None:
-            result += first_order(linear, batch, sample, max(THREADS // SAMPLES, 1))
+            result += first_order(linear, batch, first_sample, SAMPLES, THREADS // SAMPLES)
         tl.store(out + samples, result, samples < batch)
     check_ids(x, batch, SAMPLES, THREADS)
     check_ids(linear, batch, SAMPLES, THREADS)

@@ -12,17 +12,20 @@ from fastfm.scatter import RowGradients
 
 
 @triton.jit
-def first_order(linear: Source, batch: tl.tensor, sample: tl.tensor, FIELDS: tl.constexpr) -> tl.tensor:
-    """`[N]`: the sum over fields, for `sample` `[N, 1]`."""
+def first_order(
+    linear: Source, batch: tl.tensor, first: tl.tensor, SAMPLES: tl.constexpr, FIELDS: tl.constexpr
+) -> tl.tensor:
+    """`[SAMPLES]`: the sum over fields, from sample `first` on. A flat tile needs no change of layout."""
     S: tl.constexpr = linear.spec
-    zero = tl.full((), 0, tl.int32)
-    total = tl.zeros((sample.shape[0], FIELDS), tl.float64 if S.double else tl.float32)
     UNROLL: tl.constexpr = 1 if S.has_bags else max(min((S.fields + FIELDS - 1) // FIELDS, 4), 1)
-    for first in range(0, S.fields, FIELDS * UNROLL):
+    lane, zero = tl.arange(0, SAMPLES * FIELDS), tl.full((), 0, tl.int32)
+    total = tl.zeros(lane.shape, tl.float64 if S.double else tl.float32)
+    for start in range(0, S.fields, FIELDS * UNROLL):
         for step in tl.static_range(UNROLL):
-            field = first + step * FIELDS + tl.arange(0, FIELDS)[None, :]
-            total += load_rows(linear, batch, sample, field, zero, zero)
-    return tl.sum(total, 1)
+            total += load_rows(
+                linear, batch, first + lane // FIELDS, lane % FIELDS + start + step * FIELDS, zero, zero
+            )
+    return tl.sum(total.reshape(SAMPLES, FIELDS), 1)
 
 
 def backward(grad: Tensor, gradient: RowGradients | None, linear: Lookup | None) -> None:

@@ -120,7 +120,7 @@ def _forward(
     if weight is not None:
         result = tl.sum(weighted)
         if linear.data is not None:
-            result += tl.sum(first_order(linear, batch, tl.full((1, 1), sample, tl.int64), 32))
+            result += tl.sum(first_order(linear, batch, sample, 1, 32))
         tl.store(out + sample, result)
     check_ids(x, batch, 1, 32 * P.warps)
     check_ids(linear, batch, 1, 32 * P.warps)

@@ -2,7 +2,7 @@
 
 The usual (sum^2 - sum of squares) / 2 is the cheapest form, but cancels when one field is much larger than
 the rest. That shows in its result, so a CPU uses it and then redoes just those samples without subtracting.
-The backward gets each sample's sum over fields, or NaN where it must do likewise.
+The backward gets each sample's sum over fields, or infinity where it must do likewise.
 """
 
 import functools
@@ -78,7 +78,7 @@ def _checked_pairs(rows: Tensor) -> tuple[Tensor, Tensor]:
     doubtful = ((size * _MOST_CANCELLED >= squares.sum(1)) & (size < math.inf)).logical_not_().nonzero()[:, 0]
     pairs = twice.mul_(0.5)
     if len(doubtful):
-        pairs[doubtful], total[doubtful] = _exact_pairs(rows.index_select(0, doubtful)), math.nan
+        pairs[doubtful], total[doubtful] = _exact_pairs(rows.index_select(0, doubtful)), math.inf
     return pairs, total
 
 
@@ -87,7 +87,7 @@ def forward(outputs: Sequence[Tensor], x: Source, linear: Lookup | None, options
     usual = _tries_usual_form(x)
     for samples in pieces(x.shape[0], sample_size(x), x.device):
         rows = read(x, samples)
-        pairs, total = _checked_pairs(rows) if usual else (_exact_pairs(rows), math.nan)
+        pairs, total = _checked_pairs(rows) if usual else (_exact_pairs(rows), math.inf)
         part(out, samples).copy_(
             pairs if options.per_dim else with_first_order(pairs.sum(1), linear, samples)
         )
@@ -114,7 +114,7 @@ def backward(
         rows = read(x, samples)
         if usual:
             total = outputs[1][samples]
-            doubtful = total[:, 0].isnan().nonzero()[:, 0]
+            doubtful = total[:, 0].isinf().nonzero()[:, 0]
             others = total[:, None] - rows
             if len(doubtful):
                 others[doubtful] = _exact_others(rows.index_select(0, doubtful))
