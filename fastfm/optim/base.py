@@ -45,6 +45,7 @@ class Optimizer(torch.optim.Optimizer):
     """A subclass names its rule for sparse gradients, its moments, and torch's code for dense gradients."""
 
     rule: ClassVar[str]
+    telltale: ClassVar[str]  # an option that the other rules lack
 
     def _moments(self, group: Group) -> tuple[str, ...]:
         raise NotImplementedError
@@ -82,6 +83,11 @@ class Optimizer(torch.optim.Optimizer):
         """Takes its own `state_dict`, or that of torch's optimizer of the same rule."""
 
         def hide(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+            if any(self.telltale not in group for group in saved["param_groups"]):
+                raise ValueError(
+                    f"this state_dict is from another optimizer than {type(self).__name__}: "
+                    f"its parameter groups have no {self.telltale}"
+                )
             return saved | {"state": {key: _Saved(state) for key, state in saved["state"].items()}}
 
         with self.register_load_state_dict_pre_hook(hide):

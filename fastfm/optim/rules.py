@@ -15,7 +15,7 @@ from fastfm.optim.group import Group
 class SGD(Optimizer):
     """`torch.optim.SGD`. Momentum is for dense gradients only; weight decay reaches touched rows only."""
 
-    rule = "sgd"
+    rule, telltale = "sgd", "nesterov"
 
     def __init__(
         self,
@@ -41,7 +41,8 @@ class SGD(Optimizer):
         if group["momentum"]:
             raise ValueError(
                 f"momentum must be 0 for a table with sparse gradients, got {group['momentum']}: "
-                "it would move untouched rows. Give the tables a parameter group with momentum=0"
+                "it would move untouched rows. Give the tables a parameter group with momentum=0, "
+                "and OneCycleLR or CyclicLR cycle_momentum=False"
             )
 
     def _moments(self, group: Group) -> tuple[str, ...]:
@@ -71,7 +72,7 @@ class Adagrad(Optimizer):
     With `rowwise`, a table with sparse gradients keeps one sum a row, of the row's mean squared gradient.
     """
 
-    rule = "adagrad"
+    rule, telltale = "adagrad", "lr_decay"
 
     def __init__(
         self,
@@ -115,7 +116,7 @@ class Adam(Optimizer):
     Weight decay reaches touched rows only. With `decoupled_weight_decay` it is AdamW's.
     """
 
-    rule = "adam"
+    rule, telltale = "adam", "betas"
 
     def __init__(
         self,

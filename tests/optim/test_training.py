@@ -274,3 +274,14 @@ def test_state_of_another_shape_is_refused():
     run(optimizer, small, [random_gradient(small)])
     with pytest.raises(ValueError, match=r"exp_avg must have its parameter's shape, \[50, 8\]"):
         optim.Adam([new_table("cpu")]).load_state_dict(optimizer.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("saver", "loader"), [(optim.Adagrad, optim.Adam), (optim.Adam, optim.SGD), (optim.SGD, optim.Adagrad)]
+)
+def test_another_rules_state_is_refused(saver, loader):
+    weight = torch.ones(3, requires_grad=True)
+    optimizer = loader([weight], lr=0.5)
+    with pytest.raises(ValueError, match=f"another optimizer than {loader.__name__}"):
+        optimizer.load_state_dict(saver([weight]).state_dict())
+    assert optimizer.param_groups[0]["lr"] == 0.5
