@@ -20,6 +20,8 @@ class MLP(nn.Sequential):
 
     def __init__(self, width: int, hidden: Sequence[int], like: Tensor) -> None:
         super().__init__()
+        if not isinstance(hidden, Iterable):
+            raise TypeError(f"hidden must list a width for each layer, such as (256, 128), got {hidden!r}")
         for size in hidden:
             self.append(nn.Linear(width, as_int("each of hidden", size, 1))).append(nn.ReLU())
             width = size

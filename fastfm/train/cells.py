@@ -57,7 +57,7 @@ def canonical(cell: Any) -> Value:
         return None
     raise TypeError(
         f"{cell!r} is a {type(cell).__name__}, not a string or a number; "
-        "convert it, or derive columns such as the hour and the weekday from it"
+        "convert it, as with .astype(str), or from a date derive columns such as the hour and the weekday"
     )
 
 

@@ -96,6 +96,7 @@ class CTRClassifier(ClassifierMixin, BaseEstimator):
         self.random_state = random_state
         self.verbose = verbose
 
+    @torch.inference_mode(False)
     def fit(self, X: Any, y: Any, eval_set: Any = None, sample_weight: Any = None) -> Self:
         """Train a new model. `eval_set` is `(X, y)` or `(X, y, sample_weight)`. Errors keep the old one."""
         schedule, rng = check_settings(self.get_params()), self._generator(0)
@@ -121,10 +122,11 @@ class CTRClassifier(ClassifierMixin, BaseEstimator):
         run.fit(_seed(rng))
         return self._keep(replace(fitted, history=run.history, best_index=run.best_index))
 
+    @torch.inference_mode(False)
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """One pass over a chunk, going on from any earlier fit. An error or Ctrl-C undoes the chunk.
 
-        The first chunk decides which columns are binned, and where. If it may lack a class, give `classes`.
+        A column's first chunk with values decides its bins. If the first may lack a class, give `classes`.
         """
         schedule = replace(check_settings(self.get_params()), epochs=1, eval_every=None)
         frame = training_frame(X)
@@ -134,7 +136,8 @@ class CTRClassifier(ClassifierMixin, BaseEstimator):
             if given is not None and given.tolist() != fitted.classes.tolist():
                 raise ValueError(f"classes must stay {fitted.classes.tolist()}, got {given.tolist()}")
             data = Labelled.of(matched(frame, fitted.features), y, sample_weight, fitted.classes)
-            fitted = replace(fitted, encoder=fitted.encoder.checked_for(data.frame))
+            kinds = declared_kinds(self.numeric, self.categorical, fitted.features)
+            fitted = replace(fitted, encoder=fitted.encoder.checked_for(data.frame, kinds, self.bins))
         else:
             given = find_classes("y", y, len(frame)) if given is None else given
             data = Labelled.of(frame, y, sample_weight, given)
@@ -180,6 +183,7 @@ class CTRClassifier(ClassifierMixin, BaseEstimator):
         storage.write(path, {**description, "params": network.plain(params)}, arrays)
 
     @classmethod
+    @torch.inference_mode(False)  # so that the weights can be trained further
     def load(cls, path: str | os.PathLike, device: torch.device | str | None = None) -> Self:
         """Read what `save` wrote, onto `device`: by default the GPU where there is one."""
         description, arrays = storage.read(path)

@@ -24,6 +24,17 @@ class Column:
     keys: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint32))  # of the values seen, ascending
     rows: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))  # of each key
 
+    @classmethod
+    def plan(cls, column: pd.Series, declared: str | None, bins: int) -> "Column":
+        kind = declared or kind_of(column)
+        if kind == "fractional":
+            return cls("binned", _quantile_edges(_as_float32(column), bins))
+        return cls(kind, np.empty(0, np.float32))
+
+    def is_blank(self, name: str) -> bool:
+        """Whether all it has seen is missing, which has one key whatever the kind."""
+        return len(self.keys) <= 1 and bool((self.keys == cell_keys(name, np.arange(0))).all())
+
     def keyed(self, name: str, column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
         """`codes` and `keys` such that `keys[codes]` is each cell's key."""
         if self.kind == "binned":
@@ -57,7 +68,7 @@ def _as_float32(column: pd.Series) -> np.ndarray:
 def _quantile_edges(numbers: np.ndarray, bins: int) -> np.ndarray:
     ordered = np.sort(numbers[~np.isnan(numbers)])
     if not len(ordered):
-        raise ValueError("it has no numbers to take quantiles from")
+        return ordered
     edges = np.unique(ordered[len(ordered) * np.arange(bins) // bins])
     # A value that fills several quantiles, as zero often does, gets a bin of its own.
     after = np.searchsorted(ordered, edges, "right")
@@ -76,21 +87,17 @@ class Encoder:
     @classmethod
     def plan(cls, frame: pd.DataFrame, kinds: Mapping[str, str], bins: int, buckets: int) -> "Encoder":
         """Choose which columns to bin, and where. Fields go by name, so the frame's order has no effect."""
-
-        def plan(name: str, column: pd.Series) -> Column:
-            kind = kinds.get(name) or kind_of(column)
-            if kind == "fractional":
-                return Column("binned", _quantile_edges(_as_float32(column), bins))
-            return Column(kind, np.empty(0, np.float32))
-
         names = sorted(frame.columns)
-        return cls(dict(zip(names, map_columns(plan, frame, names), strict=True)), buckets)
+        columns = map_columns(lambda name, column: Column.plan(column, kinds.get(name), bins), frame, names)
+        return cls(dict(zip(names, columns, strict=True)), buckets)
 
-    def checked_for(self, chunk: pd.DataFrame) -> "Encoder":
-        """Check that a later chunk fits the plan made from the first."""
+    def checked_for(self, chunk: pd.DataFrame, kinds: Mapping[str, str], bins: int) -> "Encoder":
+        """Check that a later chunk fits the plan, and plan the columns that have had no values yet."""
 
         def check(name: str, column: pd.Series) -> Column:
             known = self.columns[name]
+            if known.is_blank(name):
+                return replace(Column.plan(column, kinds.get(name), bins), keys=known.keys, rows=known.rows)
             kind = kind_of(column) if known.kind == "whole" else known.kind
             if kind == "fractional":
                 raise ValueError(

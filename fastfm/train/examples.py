@@ -40,7 +40,8 @@ def upload_ids(ids: np.ndarray, device: torch.device) -> Tensor:
 
 @torch.no_grad()
 def logits_of(model: nn.Module, ids: Tensor) -> Tensor:
-    return torch.cat([model(piece) for piece in ids.split(_PREDICT_ROWS)])
+    with torch.autocast(ids.device.type, enabled=False):
+        return torch.cat([model(piece) for piece in ids.split(_PREDICT_ROWS)])
 
 
 def metrics_of(logits: Tensor, examples: Examples, metric: str) -> dict[str, float]:

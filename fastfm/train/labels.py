@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from fastfm.train.cells import canonical
+from fastfm.train.cells import as_numbers, canonical
 
 
 def _as_column(name: str, given: Any, rows: int | None) -> pd.Series:
@@ -67,7 +67,11 @@ def encode_labels(name: str, y: Any, rows: int, classes: np.ndarray) -> np.ndarr
 def check_weights(name: str, given: Any, rows: int) -> np.ndarray | None:
     if given is None:
         return None
-    weights = _as_column(name, given, rows).to_numpy(np.float64, na_value=np.nan)
+    column = _as_column(name, given, rows)
+    try:
+        weights = as_numbers(column)
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from error
     bad = np.flatnonzero(~np.isfinite(weights) | (weights < 0))
     if len(bad):
         raise ValueError(
@@ -114,7 +118,7 @@ def hold_out(labels: np.ndarray, fraction: float, rng: np.random.Generator) -> n
             warnings.warn(
                 f"a class has {len(members)} rows, too few to hold out {fraction:.0%} of, "
                 "so every epoch runs without early stopping",
-                stacklevel=3,
+                stacklevel=4,
             )
             return None
         held[rng.choice(members, count, replace=False, shuffle=False)] = True

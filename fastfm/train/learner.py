@@ -117,6 +117,17 @@ class Stepper:
         self._rows = torch.zeros(batch_size, dtype=torch.int64, device=device)  # what the graph reads
         self._full_steps = 0
 
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Steps go inside this."""
+        device = self.loss.device
+        try:
+            # A caller's autocast would keep using its first cast of each weight, whatever the steps did.
+            with torch.autocast(device.type, enabled=False), _training_stream(device):
+                yield
+        finally:
+            self.graph = None  # left to the garbage collector, it could be freed during a later capture
+
     def __call__(self, rows: Tensor) -> None:
         if not self.wants_graph or len(rows) != self.batch_size:
             return self._run(rows)
@@ -137,7 +148,7 @@ class Stepper:
 
 
 @contextmanager
-def training_stream(device: torch.device) -> Iterator[None]:
+def _training_stream(device: torch.device) -> Iterator[None]:
     """Graphs cannot be captured on the default stream, and should warm up on the stream of the capture."""
     if device.type != "cuda":
         yield

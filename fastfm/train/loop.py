@@ -9,7 +9,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from fastfm.train.examples import Examples, logits_of, metrics_of
-from fastfm.train.learner import Learner, Stepper, training_stream
+from fastfm.train.learner import Learner, Stepper
 from fastfm.train.network import is_table, tables
 
 _PATIENT_STEPS = 200  # interactions start near zero, and can take this long to show a gain
@@ -65,7 +65,7 @@ class Run:
             if not self.steps:
                 raise
             kept = "latest" if self._best is None else "best"
-            warnings.warn(f"interrupted after {self.steps} steps; keeping the {kept} weights", stacklevel=3)
+            warnings.warn(f"interrupted after {self.steps} steps; keeping the {kept} weights", stacklevel=4)
         self.model.zero_grad()
         if self._best is not None:
             self.model.load_state_dict(self._best[1])
@@ -86,7 +86,7 @@ class Run:
         last = self.steps_per_epoch * schedule.epochs
         hidden = None if schedule.verbose is None else not schedule.verbose
         bar = tqdm(total=len(self.rows) * schedule.epochs, unit=" rows", unit_scale=True, disable=hidden)
-        with bar, training_stream(device):
+        with bar, self.stepper.running():
             for epoch in range(1, schedule.epochs + 1):
                 bar.set_description(f"epoch {epoch}", refresh=False)
                 order = self.rows[torch.randperm(len(self.rows), generator=rng, device=device)]

@@ -5,6 +5,7 @@ from numbers import Real
 from typing import Any
 
 import torch
+from pandas.api.types import is_list_like
 
 from fastfm.checks import as_int, check_choice
 from fastfm.train.frames import column_name
@@ -47,7 +48,7 @@ def declared_kinds(numeric: Any, categorical: Any, columns: list[str]) -> dict[s
     """The columns whose `cells.kind_of` the user has overruled."""
     kinds: dict[str, str] = {}
     for option, given, kind in (("numeric", numeric, "fractional"), ("categorical", categorical, "text")):
-        names = [] if given is None else [given] if isinstance(given, (str, int)) else given
+        names = [] if given is None else given if is_list_like(given) else [given]
         for name in map(column_name, names):
             if name not in columns:
                 raise ValueError(f"{option} names the column {name!r}, which X lacks")

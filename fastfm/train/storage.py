@@ -49,7 +49,8 @@ def write(path: str | os.PathLike, description: dict[str, Any], arrays: dict[str
 
 def read(path: str | os.PathLike) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     try:
-        with safe_open(path, "numpy") as file:
+        # safetensors' own errors for a folder or an unreadable file name neither the path nor the cause.
+        with open(path, "rb"), safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
             _check_format(path, metadata)
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)

@@ -215,3 +215,14 @@ def test_example(tmp_path, capsys):
     example.main([str(tmp_path / "log.csv"), "--drop", "id", "--save", str(tmp_path / "model")])
     assert float(capsys.readouterr().out.split()[-1]) > 0.8
     assert CTRClassifier.load(tmp_path / "model").numeric_columns_ == ["price"]
+
+
+def test_mistyped_arguments_are_named(tmp_path):
+    with pytest.raises(TypeError, match="hidden must list a width"):
+        quick("deepfm", model_options={"hidden": 64}).fit(X, y)
+    with pytest.raises(ValueError, match=r"sample_weight: 'heavy' \(row 0\) is not a number"):
+        quick().fit(X, y, sample_weight=["heavy"] * len(y))
+    with pytest.raises(ValueError, match="numeric names the column '9'"):
+        quick(numeric=np.int64(9)).fit(X, y)
+    with pytest.raises(OSError, match=tmp_path.name):
+        CTRClassifier.load(tmp_path)

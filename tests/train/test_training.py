@@ -224,3 +224,28 @@ def test_no_step_waits_for_the_gpu(gpu, either_update, monkeypatch):
     quick().fit(X, y)  # the short last batch may compile a kernel
     monkeypatch.setattr(learner.Stepper, "__call__", watched)
     assert quick().fit(X, y).score(X, y) > 0.75
+
+
+@pytest.mark.parametrize("mode", ["autocast", "inference_mode", "no_grad"])
+def test_the_callers_torch_mode_changes_nothing(mode, tmp_path):
+    def train():
+        quick("deepfm", optimizer="sgd", epochs=1).fit(X, y).save(tmp_path / "model")
+        return classifier.CTRClassifier.load(tmp_path / "model")
+
+    plain = train().partial_fit(X, y)
+    device = plain.model_.bias.device.type
+    with torch.autocast(device) if mode == "autocast" else getattr(torch, mode)():
+        inside = train().partial_fit(X, y)
+        chances = plain.predict_proba(X)
+    np.testing.assert_allclose(chances, plain.predict_proba(X), rtol=0, atol=1e-6)
+    assert_same_predictions(inside.partial_fit(X, y), plain.partial_fit(X, y), X)
+
+
+@pytest.mark.parametrize("numeric", [None, "price"])
+def test_a_column_that_starts_empty_is_binned_once_it_has_values(numeric):
+    model = quick(numeric=numeric).partial_fit(X.assign(price=np.nan), y)
+    for _ in range(3):
+        model.partial_fit(X, y)
+    assert model.numeric_columns_ == ["price"]
+    cheap, dear = (model.decision_function(X.assign(price=price)).mean() for price in (0.111, 9.999))
+    assert dear > cheap + 0.5
