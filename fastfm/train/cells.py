@@ -5,6 +5,7 @@ Saved models and stored buckets depend on `canonical`: what it returns for a val
 
 import math
 import re
+from contextlib import suppress
 from decimal import Decimal
 from itertools import repeat
 from typing import Any, TypeAlias
@@ -100,7 +101,9 @@ def _as_array(cells: Any) -> np.ndarray:
 
 def _distinct_objects(objects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     # File readers reuse one object for equal strings, and addresses compare several times faster than text.
-    if len(set(map(id, objects[:1024]))) < len(objects[:1024]):
+    sample = objects[:1024]
+    different = len(set(map(id, sample)))
+    if len(sample) - different > different - len(set(sample)):  # most repeats are the same object
         same, addresses = pd.factorize(np.frombuffer(objects.tobytes(), np.intp), size_hint=1024)
         rows = np.empty(len(addresses), np.intp)
         rows[same] = np.arange(len(objects))
@@ -110,9 +113,12 @@ def _distinct_objects(objects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _factorize_objects(objects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    # With a None among them pandas compares Python objects, not C strings, which end at a NUL.
-    codes, cells = pd.factorize(np.append(np.array([None]), objects), size_hint=1024)
-    return codes[1:], cells
+    # pandas compares pure text as C strings, which is faster but stops at a NUL; adding a None prevents that.
+    with suppress(TypeError):  # not pure text
+        if "\0" in "".join(objects.tolist()):
+            codes, cells = pd.factorize(np.append(objects, np.array([None])), size_hint=1024)
+            return codes[:-1], cells
+    return pd.factorize(objects, size_hint=1024)
 
 
 def as_numbers(column: pd.Series) -> np.ndarray:

@@ -211,3 +211,11 @@ def test_columns_differ_by_name_and_not_by_position(monkeypatch):
 def test_bad_input(frame, buckets, error, message):
     with pytest.raises(error, match=message):
         hash_features(frame, buckets)
+
+
+@pytest.mark.parametrize("extra", [[], [None], [pd.NA, 7]])
+@pytest.mark.parametrize("shared", [False, True])
+def test_text_that_differs_after_a_nul_stays_apart(extra, shared):
+    words = ["ab", "ab\0c", "ab\0d"]
+    cells = [word if shared else word.encode().decode() for word in words * 5] + extra
+    assert hashed(cells, object)[:15] == [hashed([word], object)[0] for word in words] * 5
