@@ -2,7 +2,7 @@
 
 import ast
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, ValuesView
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from fastfm.checks import as_int, check_float_tensor, describe
+from fastfm.checks import as_int, check_choice, check_float_tensor, describe
 from fastfm.layout import Layout
 from fastfm.planning import cached_layout, plan_layout
 
 Table: TypeAlias = Tensor | nn.Embedding
-Tables: TypeAlias = Table | Sequence[Table] | nn.ModuleList | nn.ParameterList
+Tables: TypeAlias = Table | Sequence[Table] | ValuesView | nn.ModuleList | nn.ParameterList
 
 _ID_DTYPES = frozenset(getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64))
 _PLAIN_TYPES = {int, str, type(None)}
@@ -118,6 +118,9 @@ def lookup(
         check_float_tensor("values", values)
         if values.shape != ids.shape:
             raise ValueError(f"values must have ids' shape, {list(ids.shape)}, got {list(values.shape)}")
+    if sparse is not None or by_partner is not False:
+        check_choice("sparse", sparse, (None, False, True))
+        check_choice("by_partner", by_partner, (False, True))
     options = (
         None if field_sizes is None else _plain("field_sizes", field_sizes),
         None if padding_idx is None else _plain("padding_idx", padding_idx),
@@ -168,6 +171,8 @@ def _plain(name: str, option: Any) -> Any:
     if type(option) in _PLAIN_TYPES:
         return option
     if not isinstance(option, (tuple, list)):
+        if isinstance(option, (set, frozenset, Mapping)):
+            raise TypeError(f"{name} must list the fields in order, got a {type(option).__name__}")
         option = option.tolist() if hasattr(option, "tolist") else option
         if isinstance(option, str) or not isinstance(option, Iterable):
             return _plain_entry(name, option)
@@ -187,7 +192,7 @@ def _bind(name: str, ids: Tensor, values: Tensor | None, table: Any, options: tu
     slots, compiling = None, torch.compiler.is_compiling()
     if isinstance(table, (nn.Embedding, Tensor)):
         weights, specs = _open_tables(name, (table,))
-    elif isinstance(table, (list, tuple, nn.ModuleList, nn.ParameterList)):
+    elif isinstance(table, (list, tuple, nn.ModuleList, nn.ParameterList, ValuesView)):
         weights, specs = _open_tables(name, table)
         slots = tuple(range(len(weights)))
         if not options[-1] and (compiling or len(set(map(id, weights))) < len(weights)):
@@ -216,6 +221,11 @@ def _open_tables(name: str, tables: Iterable[Any]) -> tuple[list[Tensor], list[t
             if table.max_norm is not None or table.scale_grad_by_freq:
                 raise ValueError(
                     f"{name} must be an nn.Embedding without max_norm or scale_grad_by_freq, got {table}"
+                )
+            if type(table) is not nn.Embedding and type(table).forward is not nn.Embedding.forward:
+                raise ValueError(
+                    f"{name} is a {type(table).__name__} with its own forward, which a lookup does not run; "
+                    "pass its weight to read the rows as they are stored"
                 )
             # `table.weight` alone takes as long as the rest of the loop.
             weight, frozen, sparse = table._parameters.get("weight"), table.padding_idx, table.sparse

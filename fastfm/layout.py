@@ -38,6 +38,7 @@ class Layout:
     options: Options
     fields: tuple[Field, ...]
     shape: tuple[int, ...]  # of one sample's embeddings: [F, D], or [F, F, D]
+    table_shapes: tuple[tuple[int, ...], ...]
     table_rows: tuple[int, ...]
     sparse: tuple[bool, ...]  # per table
     has_padding: bool

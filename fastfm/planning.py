@@ -49,6 +49,7 @@ def plan_layout(name: str, columns: int, specs: tuple, slots: tuple[int, ...] | 
         options=options,
         fields=tuple(fields),
         shape=(count, *row),
+        table_shapes=tuple(tuple(spec[0]) for spec in specs),
         table_rows=rows,
         sparse=tuple(spec[2] if options.sparse is None else options.sparse for spec in specs),
         has_padding=any(field.padding != NO_PADDING for field in fields),
@@ -71,12 +72,12 @@ def _checked_options(options: Options) -> Options:
     def padding(given: Any) -> Any:
         if isinstance(given, tuple):
             return tuple(padding(each) for each in given)
-        return None if given is None else as_int("padding_idx", given)
+        if given is not None and not abs(as_int("padding_idx", given)) < 2**63:
+            raise ValueError(f"padding_idx must fit in int64, got {given}")
+        return given
 
     for pool in options.pool if isinstance(options.pool, tuple) else (options.pool,):
         check_choice("pool", pool, ("sum", "mean"))
-    check_choice("sparse", options.sparse, (None, False, True))
-    check_choice("by_partner", options.by_partner, (False, True))
     return Options(
         sizes("field_sizes", options.field_sizes),
         padding(options.padding_idx),

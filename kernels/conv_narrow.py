@@ -55,9 +55,10 @@ def _window(filters: int, options: ConvOptions, chunk: int, links: list[list[int
 
 
 @functools.cache
-def _forward_plan(filters: int, height: int, double: bool, options: ConvOptions) -> tuple[Window, Selection]:
+def _forward_plan(filters: int, height: int, spec: Spec, options: ConvOptions) -> tuple[Window, Selection]:
     """A chunk of outputs, and the inputs that it reads."""
-    selection = plan_selection(options.k, options.length, options.by_position, double)
+    load_cost = 4 if spec.has_bags else 2 if height > 8 else 1
+    selection = plan_selection(options.k, options.length, options.by_position, spec.double, load_cost)
     links: list[list[int | None]] = [
         [r * options.stride + t * options.dilation - options.top for r in range(selection.chunk)]
         for t in range(height)
@@ -192,7 +193,7 @@ def forward(
     _forward(
         cdiv(batch * filters * spec.dim, _FORWARD_BLOCK), out, positions, source, weight.contiguous(),
         None if bias is None else bias.contiguous(), batch, options.activation,
-        *_forward_plan(filters, height, spec.double, options), _FORWARD_BLOCK, num_warps=_FORWARD_BLOCK // 32,
+        *_forward_plan(filters, height, spec, options), _FORWARD_BLOCK, num_warps=_FORWARD_BLOCK // 32,
     )  # fmt: skip
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fastfm.gather import Lookup
 from fastfm.kernels import conv_narrow, conv_wide
-from fastfm.kernels.selection import MAX_K
+from fastfm.kernels.selection import max_k
 from fastfm.options import ConvOptions
 
 
@@ -15,9 +15,9 @@ def _design(weight: Tensor, options: ConvOptions) -> Any:
     filters, channels, height, _ = weight.shape
     window = height * options.dilation + 12 * options.stride
     fits = (
-        options.k <= MAX_K
+        options.k <= max_k(weight.itemsize == 8)
         and options.length <= 1024
-        and height <= 16
+        and height <= (16 if options.k <= 24 else 8)
         and min(window, 13 * height) <= 48
         and options.stride <= 8
     )

@@ -34,7 +34,8 @@ def _merge(
 ) -> tuple:
     """Join two sets of fields: the new pairs are one field from each."""
     pairs += other_pairs + (peak + rest) * (other_peak + other_rest)
-    swap = tl.abs(other_peak) > tl.abs(peak)
+    # Symmetric even for peaks of p and -p, so that threads which hold one sum agree on it.
+    swap = tl.where(other_peak == -peak, other_peak > peak, tl.abs(other_peak) > tl.abs(peak))
     return tl.where(swap, other_peak, peak), rest + other_rest + tl.where(swap, peak, other_peak), pairs
 
 

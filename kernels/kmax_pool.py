@@ -9,8 +9,8 @@ from torch import Tensor
 from fastfm.kernels import tall
 from fastfm.kernels.launch import Kernel, cdiv, even_share
 from fastfm.kernels.selection import (
-    MAX_K,
     MAX_LENGTH,
+    max_k,
     nothing_selected,
     offer,
     plan_selection,
@@ -79,7 +79,7 @@ def select(
 ) -> None:
     (outer, length, inner), k = x.shape, out.shape[1]
     columns = outer * inner
-    if k > MAX_K or (length > _SHORT and (columns < 64 * length or length > MAX_LENGTH)):
+    if k > max_k(x.itemsize == 8) or (length > _SHORT and (columns < 64 * length or length > MAX_LENGTH)):
         tall.select(out, positions, x, by_position, activation)
     else:
         plan = plan_selection(k, length, by_position, x.itemsize == 8)
@@ -91,7 +91,7 @@ def put_back(
 ) -> None:
     """Fill `out` with the gradient of `select`'s input."""
     (outer, length, inner), k = out.shape, grad.shape[1]
-    if k > MAX_K or length > _SHORT:
+    if k > max_k(False) or length > _SHORT:
         tall.put_back(out, grad, result, positions, activation)
     else:
         rows = tuple(range(even_share(length, _ROWS)))

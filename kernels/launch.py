@@ -12,6 +12,7 @@ from torch import Tensor
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 STAGES = 1
+MAXNREG = None
 _MAX_PROGRAMS = 2**31 - 1
 
 
@@ -66,7 +67,7 @@ class Kernel:
         if not programs:
             return
         # What Triton would specialise on, and the addresses that its launcher would extract.
-        key: list[Any] = [num_warps]
+        key: list[Any] = [num_warps, MAXNREG]
         raw: list[Any] = []
         for argument in arguments[: self._dynamic]:
             if isinstance(argument, Tensor):
@@ -123,6 +124,8 @@ class Kernel:
         """Compile and, unless `warmup`, launch."""
         constants = [static(each).value for each in arguments[self._dynamic :]]
         options = {"num_warps": num_warps, "num_stages": STAGES, "sanitize_overflow": False}
+        if MAXNREG:
+            options["maxnreg"] = MAXNREG
         return self.jit.run(
             *arguments[: self._dynamic], *constants, grid=(programs,), warmup=warmup, **options
         )

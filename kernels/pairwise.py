@@ -1,7 +1,7 @@
 """Pair dot products and FwFM: each sample's Gram matrix, tile by tile, on tensor cores."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -55,6 +55,9 @@ def _plan(spec: Spec, has_first: bool, options: PairwiseOptions, dtype: torch.dt
 def _prepare(
     x: Tensor | Lookup, first: Tensor | None, options: PairwiseOptions, dtype: torch.dtype
 ) -> tuple[Source, Source, Plan]:
+    if dtype == torch.float64 and isinstance(x, Lookup):
+        # Triton fails to compile a float64 product that depends on a load of under 32 bits.
+        x = replace(x, ids=x.ids.long(), values=None if x.values is None else x.values.double())
     source, spec = describe(batch_major(x))
     head = describe_optional(None if first is None else batch_major(first)[:, None])
     tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"

@@ -4,7 +4,10 @@ A column passes through in chunks; a sorting network merges each into the k best
 tensors is a thread's array of registers. Values compare as integer keys, and a key of 32 bits shares a
 word with its position, so that one comparison also breaks ties:
 
-    | key: 32 bits, signed | position ^ LAST: 32 bits |
+    | 0x4330 | key: 32 bits, unsigned | position ^ LAST: 16 bits |
+
+That word is also an exact float64. Where those are fast, the comparison and half of the exchange then
+run on the float64 units, beside the integer ones.
 
 A 64-bit key keeps `position ^ LAST` in a second tuple, `ties`, which is otherwise empty.
 """
@@ -16,16 +19,14 @@ import triton
 import triton.language as tl
 
 from fastfm.kernels.activation import activate, activation_backward
-from fastfm.kernels.launch import even_share
+from fastfm.kernels.launch import INTERPRETED, even_share
 from fastfm.kernels.networks import Network, shift, top_network
 
-MAX_K = 48  # above this, registers and compile time run out
 _CHUNK = 13
 _GROUP = 5
 MAX_LENGTH = 2**15
 _LAST = tl.constexpr(2**16 - 1)
 _EXPONENT = tl.constexpr(0x433 << 52)
-_FLOATING = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +34,7 @@ class Selection:
     k: int
     chunk: int
     wide: bool  # 64-bit keys
-    floating: int
+    floating: bool  # words are float64, not int64
     merge: Network
     reorder: Network | None  # into the order of position
     group: int  # of results stored per turn of a loop
@@ -52,12 +53,24 @@ plan_unpooling = functools.cache(Unpooling)
 _selection = functools.cache(Selection)
 
 
+def max_k(wide: bool) -> int:
+    """Above this, registers and compile time run out."""
+    return 20 if wide else 48
+
+
+def _has_fast_doubles() -> bool:
+    return INTERPRETED or triton.runtime.driver.active.get_current_target().arch in (80, 90, 100, "gfx942")
+
+
 @functools.lru_cache(maxsize=1024)
-def plan_selection(k: int, length: int, by_position: bool, wide: bool) -> Selection:
-    chunk = even_share(length, _CHUNK)
+def plan_selection(k: int, length: int, by_position: bool, wide: bool, load_cost: int = 1) -> Selection:
+    """Compile time grows with the loads times the network, so costly ones of either get a shorter chunk."""
+    chunk = even_share(length, _CHUNK // load_cost // (2 if k > 24 or wide else 1) or 1)
     group = even_share(k, _GROUP)
     reorder = top_network(0, k, k) if by_position else None
-    return _selection(k, chunk, wide, _FLOATING, top_network(k, chunk, k), reorder, group, shift(k, group))
+    return _selection(
+        k, chunk, wide, _has_fast_doubles(), top_network(k, chunk, k), reorder, group, shift(k, group)
+    )
 
 
 @triton.jit

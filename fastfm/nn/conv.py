@@ -1,6 +1,6 @@
 """The layers of CCPM."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import torch.nn.functional as F
@@ -69,9 +69,10 @@ class ConvTopK(nn.Module):
     ) -> None:
         super().__init__()
         check_choice("activation", activation, ACTIVATIONS)
-        conv = nn.Conv2d(
-            in_channels, out_channels, (as_int("height", height, 1), 1), bias=bias, device=device, dtype=dtype
-        )
+        height, stride = as_int("height", height, 1), as_int("stride", stride, 1)
+        conv_padding(0, height, padding, stride, as_int("dilation", dilation, 1))
+        check_selection(k, k, order)  # the column's length is not known yet
+        conv = nn.Conv2d(in_channels, out_channels, (height, 1), bias=bias, device=device, dtype=dtype)
         self.weight, self.bias = conv.weight, conv.bias
         self.options: dict[str, Any] = dict(
             k=k, activation=activation, padding=padding, stride=stride, dilation=dilation, order=order
@@ -109,6 +110,9 @@ class CCPMStack(nn.Module):
         dtype: Any = None,
     ) -> None:
         super().__init__()
+        for name, given in (("channels", channels), ("heights", heights), ("k", () if k is None else k)):
+            if not isinstance(given, Sized):
+                raise TypeError(f"{name} must be a sequence with one entry per layer, got {given!r}")
         self.num_fields, self.channels = num_fields, tuple(channels)
         self.k = kmax_schedule(num_fields, len(channels)) if k is None else tuple(k)
         if not len(channels) == len(heights) == len(self.k):

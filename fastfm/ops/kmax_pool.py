@@ -47,7 +47,7 @@ def kmax_pool(x: Source, k: int, dim: int, *, order: str = "value") -> Tensor:
     if isinstance(x, Lookup):
         x = x.dense()
     if not isinstance(x, Tensor) or x.dtype not in _ORDERED:
-        raise TypeError(f"x must be a tensor of floats or signed integers, got {describe(x)}")
+        raise TypeError(f"x must be a tensor of floats, signed integers or uint8, got {describe(x)}")
     dim = as_int("dim", dim)
     if not -x.ndim <= dim < x.ndim:
         raise ValueError(f"dim must be an axis of x, which has shape {list(x.shape)}, got {dim}")

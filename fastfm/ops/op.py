@@ -96,6 +96,7 @@ class Op:
     def forward(
         self, operands: Sequence[Any], options: tuple, dtype: torch.dtype, backend: str, saving: bool
     ) -> list[Tensor]:
+        _refuse_resized(operands)
         outputs = self.allocate(*operands, options, dtype, backend if saving else None)
         has_work = outputs[0].numel() > 0
         # On a GPU the kernels check ids themselves, if any is launched.
@@ -116,6 +117,9 @@ class Op:
         backend: str,
         needs: Sequence[bool],
     ) -> list[Gradient]:
+        _refuse_resized(operands)
+        if grad.layout is not torch.strided or grad.is_neg() or grad._is_zerotensor():
+            grad = grad.to_dense().clone()  # autograd's lazy forms, whose memory is not their value
         gradients = new_gradients(operands, needs)
         if grad.numel():
             _run(
@@ -147,7 +151,7 @@ class Op:
                 raise ValueError(_SHARDED.format(self._name_of(tensor, operands)))
 
     def _needs_dispatcher(self, operands: Sequence[Operand], tensors: list[Tensor]) -> bool:
-        """True for meta, fake and wrapper tensors, and under a tracer. Raises on what no kernel may read."""
+        """True for meta, fake, wrapper and lazy tensors, and under a tracer. Raises on unreadable ones."""
         if torch._C._are_functorch_transforms_active():
             raise RuntimeError(
                 "fastfm's fused ops do not run under torch.func transforms; "
@@ -165,7 +169,7 @@ class Op:
                 raise ValueError(_SHARDED.format(self._name_of(tensor, operands)))
             if tensor.layout != torch.strided:
                 raise TypeError(f"{self._name_of(tensor, operands)} must be strided, got {tensor.layout}")
-            if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or tensor.is_neg():
                 needed = True
             else:
                 self.refuse_freed([tensor], operands)
@@ -202,10 +206,23 @@ def _are_ordinary(tensors: list[Tensor]) -> bool:
             type(tensor) not in _PLAIN_TYPES
             or tensor.device != device
             or tensor.layout is not strided
+            or tensor.is_neg()
             or not tensor.untyped_storage().nbytes()
         ):
             return False
     return not (tensors[0].is_meta or torch._C._is_tracing())
+
+
+def _refuse_resized(operands: Sequence[Operand]) -> None:
+    """Ids are checked against the sizes that a lookup was made with, and `.data =` can change a table's."""
+    for x in operands:
+        if isinstance(x, Lookup):
+            for table, shape in zip(x.tables, x.layout.table_shapes, strict=True):
+                if table.shape != shape:
+                    raise ValueError(
+                        f"a table had shape {list(shape)} when its lookup was made, and now has "
+                        f"{list(table.shape)}: make the lookup again. Or else {_SHARDED.format('it')}"
+                    )
 
 
 def _run(function: Callable[..., None], like: Tensor, *arguments: Any) -> None:

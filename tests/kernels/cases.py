@@ -39,7 +39,7 @@ def everything(dtype):
     embedding = torch.nn.Embedding(9, 6, padding_idx=1, dtype=dtype)
     tables = [embedding, weights(6, 7, dtype=dtype).t(), weights(5, 6, dtype=dtype)]
     return fastfm.lookup(
-        ids(6, torch.int32),
+        ids(6, torch.int16),
         tables,
         values=weights(BATCH, 6),
         padding_idx=-1,

@@ -13,6 +13,12 @@ from fastfm import bi_interaction, conv_topk, ffm, fm, fwfm, kmax_pool, kmax_sch
 from fastfm.backends import backend_for
 from tests.ops.cases import EVERY_OP, Inputs, case
 
+
+class Scaled(torch.nn.Embedding):
+    def forward(self, ids):
+        return 10 * super().forward(ids)
+
+
 X, IDS, WEIGHT = ones(2, 3, 4), ones(2, 3, dtype=torch.int64), ones(2, 1, 3, 1)
 LOOKUP = lookup(IDS, ones(5, 4))
 MISUSE = {
@@ -27,6 +33,10 @@ MISUSE = {
         ),
         "pair_weight must be .* got list": lambda: fwfm(X, [1.0, 2.0, 3.0]),
         "weight must have x's dtype.*float16": lambda: conv_topk(X, WEIGHT.half(), k=1),
+        "field_sizes must list the fields in order, got a set": lambda: lookup(
+            IDS, X[0], field_sizes={1, 2, 3}
+        ),
+        "k must be a sequence": lambda: fastfm.nn.CCPMStack(10, (4,), (3,), k=3),
         "k must be an int, got 1.0": lambda: conv_topk(X, WEIGHT, k=1.0),
         r"padding must be an int, got \(1, 0\)": lambda: conv_topk(X, WEIGHT, k=1, padding=(1, 0)),
         "x must be .* got a torch.complex64": lambda: kmax_pool(X.cfloat(), 1, 1),
@@ -63,6 +73,10 @@ MISUSE = {
         "k must be at least 1, got 0": lambda: kmax_pool(X, 0, 1),
         r"dim must be an axis of x.*\[2, 3, 4\], got 3": lambda: kmax_pool(X, 1, 3),
         "order must be one of .*got 'sorted'": lambda: kmax_pool(X, 1, 1, order="sorted"),
+        "sparse must be one of": lambda: lookup(IDS, X[0], sparse=[True] * 3),
+        "padding_idx must fit in int64": lambda: lookup(IDS, X[0], padding_idx=2**64 - 1),
+        "table is a Scaled with its own forward": lambda: lookup(IDS, Scaled(5, 4)),
+        "padding must be one of .*got 'x'": lambda: fastfm.nn.ConvTopK(1, 2, 3, 1, padding="x"),
         "num_layers must be at least 1, got 0": lambda: kmax_schedule(10, 0),
         "backend must be one of .*got 'cuda'": lambda: fastfm.backend("cuda").__enter__(),
     },
@@ -91,6 +105,23 @@ def test_table_freed_between_forward_and_backward(device):
         result.backward()
 
 
+def test_table_replaced_under_a_lookup(device):
+    table = ones(5, 4, device=device)
+    x = lookup(4 * IDS.to(device), table)
+    table.data = ones(2, 4, device=device)
+    with pytest.raises(ValueError, match=r"had shape \[5, 4\].*now has \[2, 4\]"):
+        fm(x)
+
+
+def test_lazy_tensors_count_by_their_value(device):
+    x = torch.tensor([[1.0, 3, 2]], device=device, requires_grad=True)
+    assert kmax_pool(torch._neg_view(x), 1, 1).item() == -1
+    one = ones(1, 1, device=device)
+    for grad, expected in ((torch._neg_view(one), -1), (one.to_sparse(), 1)):
+        assert torch.autograd.grad(kmax_pool(x, 1, 1), x, grad)[0].tolist() == [[0, expected, 0]]
+    assert not torch.autograd.grad(kmax_pool(x, 1, 1).sgn().sum(), x)[0].any()  # a tensor with no memory
+
+
 def test_table_sharded_as_fsdp_shards_it():
     from torch import distributed
     from torch.distributed.tensor import DTensor, Shard, init_device_mesh
@@ -116,12 +147,10 @@ def test_backend_is_restored_after_an_error():
 @pytest.mark.parametrize(("op", "kind"), EVERY_OP)
 def test_forced_backend_is_the_one_that_runs(device, monkeypatch, op, kind):
     """The backward too, though it runs after the choice has changed."""
-    from triton.runtime import KernelInterface
+    from fastfm.kernels.launch import Kernel
 
-    launches, with_grid = [], KernelInterface.__getitem__
-    monkeypatch.setattr(
-        KernelInterface, "__getitem__", lambda *both: launches.append(both) or with_grid(*both)
-    )
+    launches, launch = [], Kernel.__call__
+    monkeypatch.setattr(Kernel, "__call__", lambda *a, **k: launches.append(a[0]) or launch(*a, **k))
     forced = backend_for(X)
     result = case(op, kind)(Inputs(device))()
     forward = len(launches)
