@@ -13,7 +13,7 @@ from fastfm.ops.kmax_pool import check_selection, kmax_pool, kmax_schedule
 
 
 class Conv2dSame(nn.Conv2d):
-    """`nn.Conv2d` that returns ceil(size / stride) along both axes; an odd row or column of padding goes last."""
+    """`nn.Conv2d` that returns ceil(size / stride) along both axes; odd padding goes last."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if kwargs.get("padding") == "same":  # nn.Conv2d refuses this with a stride

@@ -87,7 +87,7 @@ class FieldEmbedding(nn.Module):
 
 
 class FactorizationMachine(nn.Module):
-    """Ids to `[B]` logits: a bias, the first-order term and all pairs. Other keywords go to `FieldEmbedding`."""
+    """Ids to `[B]` logits: a bias, the first-order term and all pairs. Options go to `FieldEmbedding`."""
 
     def __init__(
         self, field_sizes: Iterable[int] | None = None, dim: int = 16, bias: bool = True, **options: Any

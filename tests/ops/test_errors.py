@@ -116,10 +116,14 @@ def test_table_replaced_under_a_lookup(device):
 def test_lazy_tensors_count_by_their_value(device):
     x = torch.tensor([[1.0, 3, 2]], device=device, requires_grad=True)
     assert kmax_pool(torch._neg_view(x), 1, 1).item() == -1
-    one = ones(1, 1, device=device)
-    for grad, expected in ((torch._neg_view(one), -1), (one.to_sparse(), 1)):
-        assert torch.autograd.grad(kmax_pool(x, 1, 1), x, grad)[0].tolist() == [[0, expected, 0]]
-    assert not torch.autograd.grad(kmax_pool(x, 1, 1).sgn().sum(), x)[0].any()  # a tensor with no memory
+    one, x = ones(1, 1, device=device), x[:, :, None]
+    for grad, sign in ((torch._neg_view(one), -1), (one.to_sparse(), 1)):
+        assert torch.autograd.grad(bi_interaction(x), x, grad)[0].flatten().tolist() == [
+            5 * sign,
+            3 * sign,
+            4 * sign,
+        ]
+    assert not torch.autograd.grad(bi_interaction(x).sgn().sum(), x)[0].any()  # a gradient with no memory
 
 
 def test_table_sharded_as_fsdp_shards_it():
