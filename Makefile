@@ -4,13 +4,21 @@ INSTALL := $(BIN)/pip install -q -c constraints.txt
 PEERS := tests/integrations/requirements.txt
 PEERS_ALONE := tests/integrations/requirements-no-deps.txt
 
-.PHONY: demo test lint
+.PHONY: demo test bench lint
 
 demo: .venv/has-fastfm
 	$(BIN)/python -m fastfm
 
 test: .venv/has-tools
 	$(BIN)/pytest -n 2 --dist worksteal
+
+# glibc is told to keep freed memory. Otherwise page faults decide CPU times, and vary from call to call.
+bench: .venv/has-tools
+	mkdir -p build
+	rm -f build/results.json
+	MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=99000000000 \
+		$(BIN)/pytest benchmarks -q --benchmark-quiet --results=build/results.json $(OPTIONS)
+	$(BIN)/python -m benchmarks.report build/results.json
 
 # mypy cannot follow kernels/ to fastfm.kernels, so it reads the tree as it installs.
 lint: .venv/has-tools

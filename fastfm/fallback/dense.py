@@ -1,6 +1,6 @@
 """A lookup's embeddings as a tensor."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
@@ -10,17 +10,22 @@ from fastfm.rows import part, read_into, sample_size
 from fastfm.scatter import RowGradients
 
 
+def _pieces(x: Lookup) -> Iterator[slice]:
+    """Larger than usual on the CPU: no row is used twice, and each piece costs a call per table."""
+    return pieces(x.shape[0], sample_size(x) // (4 if x.ids.is_cpu else 1), x.device)
+
+
 def evaluate(x: Tensor, options: tuple) -> Tensor:
     return x
 
 
 def forward(outputs: Sequence[Tensor], x: Lookup, options: tuple) -> None:
-    for samples in pieces(x.shape[0], sample_size(x), x.device):
+    for samples in _pieces(x):
         read_into(part(outputs[0], samples), x, samples)
 
 
 def backward(
     grad: Tensor, outputs: Sequence[Tensor], gradients: Sequence[RowGradients], x: Lookup, options: tuple
 ) -> None:
-    for samples in pieces(x.shape[0], sample_size(x), x.device):
+    for samples in _pieces(x):
         gradients[0].add(samples, part(grad, samples), borrowed=True)
