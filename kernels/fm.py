@@ -22,6 +22,8 @@ from fastfm.kernels.source import Source, Spec, batch_major, describe, describe_
 from fastfm.kernels.tiles import field_tiles, locate_tile
 from fastfm.options import FMOptions
 
+_REGISTERS = 96  # room for the forward's unrolled loads to be in flight together
+
 
 @triton.jit
 def _merge(
@@ -152,6 +154,7 @@ def forward(outputs: list[Tensor], x: Tensor | Lookup, linear: Lookup | None, op
         options.per_dim,
         *blocks,
         num_warps=blocks[4] // 32,
+        registers=_REGISTERS,
     )
 
 

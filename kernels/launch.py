@@ -11,8 +11,6 @@ import triton.language as tl
 from torch import Tensor
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
-STAGES = 1
-MAXNREG = None
 _MAX_PROGRAMS = 2**31 - 1
 
 
@@ -53,7 +51,8 @@ class Kernel:
     The grid has one axis, the only one that reaches past 65,535. Arguments are positional: tensors,
     None, tuples of tensors that end in one interned `static` value, and numbers; then the
     `tl.constexpr` ones. Annotate numbers with their type (`tl.int64`, `tl.float32`): they are never
-    specialised on, so no batch size compiles again. `tl.device_assert` is live.
+    specialised on, so no batch size compiles again. `tl.device_assert` is live. `registers`
+    tells NVIDIA's assembler to use that many; left alone, it saves them by running loads one after another.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
@@ -63,11 +62,13 @@ class Kernel:
         self._dynamic = sum(each.annotation is not tl.constexpr for each in parameters)
         self._compiled: dict[tuple, tuple] = {}
 
-    def __call__(self, programs: int, *arguments: Any, num_warps: int = 4) -> None:
+    def __call__(
+        self, programs: int, *arguments: Any, num_warps: int = 4, registers: int | None = None
+    ) -> None:
         if not programs:
             return
         # What Triton would specialise on, and the addresses that its launcher would extract.
-        key: list[Any] = [num_warps, MAXNREG]
+        key: list[Any] = [num_warps, registers]
         raw: list[Any] = []
         for argument in arguments[: self._dynamic]:
             if isinstance(argument, Tensor):
@@ -93,14 +94,14 @@ class Kernel:
         signature = (*key, device, constants)
         known = self._compiled.get(signature)
         if known is None or device != torch._C._cuda_getDevice():
-            self._launch_through_triton(programs, arguments, num_warps, tensor.device, signature)
+            self._launch_through_triton(programs, arguments, (num_warps, registers), tensor.device, signature)
         else:
             run, function, metadata, _ = known
             stream = torch._C._cuda_getCurrentRawStream(device)
             run(programs, 1, 1, stream, function, metadata, None, None, None, *raw, *constants)
 
     def _launch_through_triton(
-        self, programs: int, arguments: tuple, num_warps: int, device: torch.device, signature: tuple
+        self, programs: int, arguments: tuple, budget: tuple, device: torch.device, signature: tuple
     ) -> None:
         if programs > _MAX_PROGRAMS:
             raise ValueError(f"this input needs {programs} blocks, above the GPU's limit: split the batch")
@@ -114,18 +115,19 @@ class Kernel:
             self.jit[(programs,)](*arguments)
             return
         with torch.cuda.device(device):
-            compiled = self.through_triton(programs, arguments, num_warps, warmup=False)
+            compiled = self.through_triton(programs, arguments, budget, warmup=False)
         if torch.version.hip is None:  # on AMD, Triton also specialises on each tensor's size
             # Holding the marked values keeps their ids, which are in the signature, from being reused.
             marked = [argument[-1] for argument in arguments if isinstance(argument, tuple)]
             self._compiled[signature] = compiled.run, compiled.function, compiled.packed_metadata, marked
 
-    def through_triton(self, programs: int, arguments: tuple, num_warps: int, warmup: bool) -> Any:
+    def through_triton(self, programs: int, arguments: tuple, budget: tuple, warmup: bool) -> Any:
         """Compile and, unless `warmup`, launch."""
         constants = [static(each).value for each in arguments[self._dynamic :]]
-        options = {"num_warps": num_warps, "num_stages": STAGES, "sanitize_overflow": False}
-        if MAXNREG:
-            options["maxnreg"] = MAXNREG
+        # One stage: more would send every load of ids through shared memory.
+        options = {"num_warps": budget[0], "num_stages": 1, "sanitize_overflow": False}
+        if triton.runtime.driver.active.get_current_target().backend == "cuda":
+            options["maxnreg"] = budget[1]
         return self.jit.run(
             *arguments[: self._dynamic], *constants, grid=(programs,), warmup=warmup, **options
         )

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fastfm.fallback.linear import first_order_backward, with_first_order
-from fastfm.fallback.pairs import pairs_of, symmetric
+from fastfm.fallback.pairs import pairs_of, pick, symmetric
 from fastfm.gather import Lookup, Source
 from fastfm.options import FFMOptions
 from fastfm.pieces import pieces
@@ -24,7 +24,7 @@ def _cells(x: Source, samples: slice) -> Tensor:
 
 def evaluate(x: Source, linear: Source | None, options: FFMOptions, samples: slice = EVERY_SAMPLE) -> Tensor:
     cells, pairs = _cells(x, samples), pairs_of(x.shape[1], x.device)
-    products = cells.index_select(1, pairs.cells) * cells.index_select(1, pairs.mirrored)
+    products = pick(cells, pairs.cells) * pick(cells, pairs.mirrored)
     if options.reduce == "all":
         return with_first_order(products.sum((1, 2)), linear, samples)
     return products.sum(2) if options.reduce == "pair" else products
@@ -53,6 +53,6 @@ def backward(
         scale = read(grad, samples)
         if options.reduce != "all":
             scale = symmetric(scale, pairs, fields).flatten(1, 2)
-        partners = _cells(x, samples).index_select(1, pairs.transposed)
+        partners = pick(_cells(x, samples), pairs.transposed)
         partners.mul_(spread(scale, partners))[:, :: fields + 1].zero_()
         deliver(of_x, samples, partners.view(partners.shape[0], fields, *row))

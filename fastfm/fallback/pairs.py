@@ -7,6 +7,8 @@ from torch import Tensor
 
 from fastfm.constants import index_tables
 
+_WHOLE = {8: torch.int64, 16: torch.complex128}  # by bytes
+
 
 class Pairs(NamedTuple):
     cells: Tensor  # [P]: i * F + j
@@ -33,12 +35,23 @@ def pairs_of(fields: int, device: torch.device, lower: bool = False, diagonal: b
     return Pairs(*index_tables(_pair_numbers, (int(fields), lower, diagonal), device))
 
 
+def pick(tensor: Tensor, index: Tensor) -> Tensor:
+    """`tensor.index_select(1, index)`. A CPU gathers single numbers faster, so a short row becomes one."""
+    if tensor.is_cpu and tensor.is_contiguous() and not torch.compiler.is_compiling():
+        if tensor.ndim == 2:
+            return tensor.gather(1, index.expand(len(tensor), -1))
+        whole = _WHOLE.get(tensor.shape[2] * tensor.itemsize)
+        if whole and tensor.numel() and tensor.storage_offset() % tensor.shape[2] == 0:
+            return pick(tensor.view(whole)[:, :, 0], index)[:, :, None].view(tensor.dtype)
+    return tensor.index_select(1, index)
+
+
 def symmetric(per_pair: Tensor, pairs: Pairs, fields: int, diagonal: bool = False) -> Tensor:
     """`[b, P, ...]` as `[b, F, F, ...]`: each pair's number plus its mirror image."""
     batch, count, *rest = per_pair.shape
     if not count:
         return per_pair.new_zeros(batch, fields, fields, *rest)
-    square = per_pair.index_select(1, pairs.of_cell)
+    square = pick(per_pair, pairs.of_cell)
     if diagonal:
         square[:, :: fields + 1].mul_(2)
     else:

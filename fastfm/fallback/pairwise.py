@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fastfm.fallback.linear import first_order_backward, with_first_order
-from fastfm.fallback.pairs import pairs_of, symmetric
+from fastfm.fallback.pairs import pairs_of, pick, symmetric
 from fastfm.gather import Lookup, Source
 from fastfm.options import PairwiseOptions
 from fastfm.pieces import pieces
@@ -36,7 +36,7 @@ def _pieces(x: Source, listed: bool) -> Iterator[slice]:
 
 def _dots(rows: Tensor, options: PairwiseOptions) -> Tensor:
     cells = pairs_of(rows.shape[1], rows.device, *options).cells
-    return torch.bmm(rows, rows.transpose(1, 2)).flatten(1).index_select(1, cells)
+    return pick(torch.bmm(rows, rows.transpose(1, 2)).flatten(1), cells)
 
 
 def evaluate(

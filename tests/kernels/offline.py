@@ -51,9 +51,9 @@ def compile_case(name):
     """The (compiled kernel, seconds) of each launch in a case."""
     built = {}
 
-    def compile_instead(kernel, programs, arguments, num_warps, device, signature):
+    def compile_instead(kernel, programs, arguments, budget, device, signature):
         started = time.process_time()
-        compiled = kernel.through_triton(programs, arguments, num_warps, warmup=True)
+        compiled = kernel.through_triton(programs, arguments, budget, warmup=True)
         built.setdefault(compiled.hash, (compiled, time.process_time() - started))
 
     launch.Kernel._launch_through_triton = compile_instead
