@@ -15,7 +15,7 @@ from fastfm.pieces import pieces
 from fastfm.rows import EVERY_SAMPLE, part, read, sample_size
 from fastfm.scatter import deliver
 
-_LARGER_PIECES = 4  # on the CPU: matrix products and the sorting threads both gain by them
+_LARGER_PIECES = 2  # on the CPU: matrix products and the sorting threads both gain by them
 
 
 def _image(x: Source, samples: slice) -> Tensor:
