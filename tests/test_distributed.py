@@ -3,11 +3,14 @@
 Run as a script, this file is one of the two.
 """
 
+import gc
 import importlib.util
 import os
+import runpy
 import subprocess
 import sys
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -19,6 +22,7 @@ from torch.testing import assert_close
 import fastfm
 from fastfm import optim
 
+EXAMPLE = Path(__file__).parents[1] / "examples" / "torchrun_fm.py"
 SIZES = (7, 3, 21, 6)  # an odd number of rows, so that shards differ
 ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -174,16 +178,35 @@ def test_torchrec_shards_feed_the_dense_ops(tmp_path):
 
 
 def test_the_torchrun_example_learns():
-    example = Path(__file__).parents[1] / "examples" / "torchrun_fm.py"
     options = [
         "--nproc-per-node=2",
         "--rdzv-backend=c10d",
         "--rdzv-endpoint=127.0.0.1:0",
         "--local-addr=127.0.0.1",
     ]
-    command = [sys.executable, "-m", "torch.distributed.run", *options, "--rdzv-conf=is_host=1", example]
+    command = [sys.executable, "-m", "torch.distributed.run", *options, "--rdzv-conf=is_host=1", EXAMPLE]
     printed = subprocess.check_output(command, env=os.environ | ENVIRONMENT | NO_GPU, text=True, timeout=300)
     assert float(printed.split()[-1]) < 0.5  # guessing gives 0.69
+
+
+@pytest.mark.parametrize("engine", ["ddp", "ddp-sparse"])
+def test_the_example_frees_its_model_before_the_group(engine, tmp_path, monkeypatch):
+    """Or else it deadlocks at exit, but only in some runs."""
+    start, destroy, alive = distributed.init_process_group, distributed.destroy_process_group, []
+
+    def count_and_destroy():
+        alive.append(sum(type(each) is DistributedDataParallel for each in gc.get_objects()))
+        destroy()
+
+    store = (tmp_path / "store").as_uri()
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", ENVIRONMENT["GLOO_SOCKET_IFNAME"])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(
+        distributed, "init_process_group", partial(start, init_method=store, world_size=1, rank=0)
+    )
+    monkeypatch.setattr(distributed, "destroy_process_group", count_and_destroy)
+    runpy.run_path(str(EXAMPLE))["main"](engine)
+    assert alive == [0]
 
 
 if __name__ == "__main__":
@@ -192,5 +215,6 @@ if __name__ == "__main__":
     distributed.init_process_group("gloo", store, timedelta(seconds=120), world_size=2, rank=rank)
     torch.manual_seed(rank)
     torch.save(work(job), folder / f"{rank}.pt")
+    gc.collect()  # no DDP model may outlive the group
     distributed.barrier()
     distributed.destroy_process_group()
