@@ -4,7 +4,7 @@ Tensors are indexed `[b, C, ...]`, by sample and then by column of `ids`, howeve
 """
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from fastfm.constants import index_tables
 from fastfm.gather import Lookup, Source
 from fastfm.layout import NO_PADDING, Layout
 
+Samples: TypeAlias = slice | Tensor  # or their indices
 EVERY_SAMPLE = slice(None)
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -59,8 +60,10 @@ def sample_size(x: Source) -> int:
     return x.ids.shape[1] * math.prod(x.layout.shape[1:])
 
 
-def part(tensor: Tensor, samples: slice) -> Tensor:
+def part(tensor: Tensor, samples: Samples) -> Tensor:
     """`tensor[samples]`. Small batches come in one piece, and there even a view's cost shows."""
+    if isinstance(samples, Tensor):
+        return tensor.index_select(0, samples)
     whole = samples is EVERY_SAMPLE or (samples.start == 0 and samples.stop == tensor.shape[0])
     return tensor if whole else tensor[samples]
 
@@ -81,7 +84,7 @@ def check_ids(x: Lookup) -> None:
         )
 
 
-def locate(x: Lookup, samples: slice = EVERY_SAMPLE) -> tuple[Tensor, Tensor | None]:
+def locate(x: Lookup, samples: Samples = EVERY_SAMPLE) -> tuple[Tensor, Tensor | None]:
     """The `rows` and `present` of `resolve`."""
     rows, present = part(x.ids, samples).long(), None
     if x.layout.has_padding:
@@ -90,7 +93,7 @@ def locate(x: Lookup, samples: slice = EVERY_SAMPLE) -> tuple[Tensor, Tensor | N
     return rows if x.layout.options.field_sizes is None else rows + columns_of(x).offset, present
 
 
-def resolve(x: Lookup, samples: slice = EVERY_SAMPLE) -> Entries:
+def resolve(x: Lookup, samples: Samples = EVERY_SAMPLE) -> Entries:
     """Turn checked ids into table rows and weights."""
     rows, present = locate(x, samples)
     share = weight = None
@@ -106,7 +109,7 @@ def resolve(x: Lookup, samples: slice = EVERY_SAMPLE) -> Entries:
     return Entries(rows, present, share, weight)
 
 
-def _select(table: Tensor, rows: Tensor) -> Tensor:
+def select_rows(table: Tensor, rows: Tensor) -> Tensor:
     """`table[rows]`, with rows of one number kept as `[1]`."""
     if table.ndim == 2 and table.shape[1] != 1:
         return torch.embedding(table, rows)
@@ -121,13 +124,15 @@ def _gather(x: Lookup, rows: Tensor, by_field: bool, out: Tensor | None = None) 
     rows = rows.t() if by_field else rows
     if layout.options.by_partner:
         rows = rows.contiguous()
-        stored = torch.stack([_select(table, rows) for table in tables], 2, out=out)
+        stored = torch.stack([select_rows(table, rows) for table in tables], 2, out=out)
     elif len(tables) > 1:
         runs = rows.split_with_sizes([field.width for field in layout.fields], axis)
-        parts = [_select(tables[field.table], run) for field, run in zip(layout.fields, runs, strict=True)]
+        parts = [
+            select_rows(tables[field.table], run) for field, run in zip(layout.fields, runs, strict=True)
+        ]
         stored = torch.cat(parts, axis, out=out)
     elif out is None:
-        stored = _select(tables[0], rows)
+        stored = select_rows(tables[0], rows)
     else:
         torch.index_select(tables[0], 0, rows.flatten(), out=out.view(rows.numel(), *tables[0].shape[1:]))
         stored = out
@@ -144,7 +149,7 @@ def stored_rows(x: Lookup, entries: Entries, by_field: bool = False) -> Tensor:
     return stored.to(sum_dtype(stored.dtype))
 
 
-def read(x: Source, samples: slice = EVERY_SAMPLE, by_field: bool = False) -> Tensor:
+def read(x: Source, samples: Samples = EVERY_SAMPLE, by_field: bool = False) -> Tensor:
     """`[b, F, ...]`: the embeddings of some samples, in float32 or wider.
 
     This may be a dense `x` itself, so never write to it. `by_field` asks a lookup to lay its fields

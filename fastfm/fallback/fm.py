@@ -2,7 +2,8 @@
 
 The usual (sum^2 - sum of squares) / 2 is the cheapest form, but cancels when one field is much larger than
 the rest. That shows in its result, so a CPU uses it and then redoes just those samples without subtracting.
-The backward gets each sample's sum over fields, or infinity where it must do likewise.
+The backward gets each sample's sum over fields, or infinity where it must do likewise; `fm_by_row` has
+the backward of a large lookup.
 """
 
 import functools
@@ -14,6 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastfm.checks import sum_dtype
+from fastfm.fallback import fm_by_row
 from fastfm.fallback.linear import first_order_backward, with_first_order
 from fastfm.fallback.precision import has_exact_cpu_matmul
 from fastfm.gather import Lookup, Source
@@ -70,29 +73,35 @@ def _tries_usual_form(x: Source) -> bool:
     return math.prod(x.shape) > _SMALL and x.device.type == "cpu"
 
 
-def _checked_pairs(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """The pairs and the sum over fields, each `[b, D]`."""
-    total, squares = rows.sum(1), (rows * rows).sum(1)
-    twice = total * total - squares
+def _checked_pairs(x: Source, total: Tensor) -> Tensor:
+    """`[B, D]`. `total` gets the sum over fields."""
+    squares = torch.empty_like(total)
+    for samples in pieces(len(total), sample_size(x), x.device):
+        rows = read(x, samples)
+        torch.sum(rows, 1, out=total[samples])
+        torch.sum(rows * rows if isinstance(x, Tensor) else rows.mul_(rows), 1, out=squares[samples])
+    bound = squares.sum(1).div_(_MOST_CANCELLED)
+    twice = squares.neg_().addcmul_(total, total)
     size = twice.abs().sum(1)
-    doubtful = ((size * _MOST_CANCELLED >= squares.sum(1)) & (size < math.inf)).logical_not_().nonzero()[:, 0]
+    doubtful = ((size >= bound) & (size < math.inf)).logical_not_().nonzero()[:, 0]
     pairs = twice.mul_(0.5)
-    if len(doubtful):
-        pairs[doubtful], total[doubtful] = _exact_pairs(rows.index_select(0, doubtful)), math.inf
-    return pairs, total
+    for piece in pieces(len(doubtful), sample_size(x), x.device):
+        chosen = doubtful[piece]
+        pairs[chosen], total[chosen] = _exact_pairs(read(x, chosen)), math.inf
+    return pairs
 
 
 def forward(outputs: Sequence[Tensor], x: Source, linear: Lookup | None, options: FMOptions) -> None:
     out, *saved = outputs
-    usual = _tries_usual_form(x)
-    for samples in pieces(x.shape[0], sample_size(x), x.device):
-        rows = read(x, samples)
-        pairs, total = _checked_pairs(rows) if usual else (_exact_pairs(rows), math.inf)
-        part(out, samples).copy_(
-            pairs if options.per_dim else with_first_order(pairs.sum(1), linear, samples)
-        )
+    if _tries_usual_form(x):
+        total = saved[0] if saved else out.new_empty(len(out), x.shape[2], dtype=sum_dtype(x.dtype))
+        pairs = _checked_pairs(x, total)
+    else:
+        parts = [_exact_pairs(read(x, samples)) for samples in pieces(len(out), sample_size(x), x.device)]
+        pairs = parts[0] if len(parts) == 1 else torch.cat(parts)
         if saved:
-            saved[0][samples] = total
+            saved[0].fill_(math.inf)
+    out.copy_(pairs if options.per_dim else with_first_order(pairs.sum(1), linear))
 
 
 def backward(
@@ -104,11 +113,14 @@ def backward(
     options: FMOptions,
 ) -> None:
     of_x, of_linear = gradients
+    usual = _tries_usual_form(x)
+    if usual and isinstance(of_x, RowGradients) and fm_by_row.applies(of_x):
+        fm_by_row.backward(grad, outputs[1], of_x, of_linear, _exact_others)
+        return
     first_order_backward(grad, of_linear)
     if of_x is None:
         return
     batch, _, dim = x.shape
-    usual = _tries_usual_form(x)
     grad = grad.unsqueeze(1) if options.per_dim else grad.view(batch, 1, 1).expand(batch, 1, dim)
     for samples in pieces(batch, sample_size(x), x.device):
         rows = read(x, samples)

@@ -2,12 +2,11 @@
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from fastfm.checks import sum_dtype
+from fastfm.runs import runs_of
 
 _PIECE = 1 << 16  # elements updated at a time on the CPU, so that the temporaries stay in cache
 
@@ -85,11 +84,12 @@ def _combine(table: Tensor, rows: Tensor, values: Tensor) -> tuple[Tensor, Tenso
     values = values.reshape(len(rows), table.shape[1:].numel()).to(sum_dtype(table.dtype))
     if not values.numel() or _is_blank(values):
         return rows[:0], values[:0]
-    distinct, order, starts = _runs(rows, len(table))
+    runs = None if (rows[1:] > rows[:-1]).all() else runs_of(rows)
+    distinct = rows if runs is None else runs.rows
     first, last = distinct[0].item(), distinct[-1].item()
     if first < 0 or last >= len(table):
         raise IndexError(f"a sparse gradient names rows {first} to {last}, but its table has {len(table)}")
-    totals = functional.embedding_bag(order, values.contiguous(), starts, mode="sum")
+    totals = values.clone() if runs is None else runs.sum(values)
     # Off the CPU, a batch of nothing but padding leaves -0.0 on row 0, and coalescing may lose the sign.
     if first == 0 and not totals[0].any():
         own = values[rows == 0]
@@ -101,23 +101,6 @@ def _combine(table: Tensor, rows: Tensor, values: Tensor) -> tuple[Tensor, Tenso
 def _is_blank(values: Tensor) -> bool:
     """Whether every value is -0.0."""
     return values[0, 0].item() == 0 and bool((values.signbit() & (values == 0)).all())
-
-
-def _runs(rows: Tensor, table_rows: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The distinct rows, the order that sorts `rows`, and where each distinct row starts in that order."""
-    shift = len(rows).bit_length()
-    if not rows.is_cpu or shift + table_rows.bit_length() > 62:
-        ordered, order = rows.sort(stable=True)
-        distinct, counts = ordered.unique_consecutive(return_counts=True)
-        return distinct, order, counts.cumsum(0) - counts
-    # numpy's vectorised sort of (row, position) packed in one integer is several times faster than torch's.
-    keys = rows.numpy() << shift
-    keys |= np.arange(len(rows))
-    keys.sort()
-    sorted_rows = keys >> shift
-    keys &= (1 << shift) - 1
-    starts = np.flatnonzero(np.concatenate(([True], sorted_rows[1:] != sorted_rows[:-1])))
-    return torch.from_numpy(sorted_rows[starts]), torch.from_numpy(keys), torch.from_numpy(starts)
 
 
 def _take(table: Tensor, rows: Tensor) -> Tensor:

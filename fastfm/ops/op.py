@@ -24,7 +24,7 @@ from fastfm.checks import is_autocasting
 from fastfm.gather import Lookup
 from fastfm.ops.library import register
 from fastfm.ops.operands import Gradient, Operand, Structure, flatten, new_gradients, unflatten
-from fastfm.scatter import RowGradients, split_dense
+from fastfm.scatter import RowGradients
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _TRACERS = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
@@ -259,9 +259,7 @@ class _Function(torch.autograd.Function):
         flat: list[Tensor | None] = [None]
         for operand, gradient in zip(operands, gradients, strict=True):
             if isinstance(gradient, RowGradients):
-                tables = split_dense(gradient.x, gradient.wanted, gradient.dense)
-                for slot, sparse in gradient.sparse_gradients().items():
-                    tables[slot] = sparse
+                tables = gradient.table_gradients()
                 flat += (None, *tables) if gradient.x.values is None else (None, gradient.values, *tables)
             elif isinstance(operand, Lookup):
                 flat += [None] * len(flatten([operand])[0])

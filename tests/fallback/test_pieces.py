@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import fastfm
-from fastfm import pieces, reference
+from fastfm import pieces, reference, runs, scatter
 from fastfm.fallback import fm
-from tests.ops.cases import OPS, Kind, case, check
+from tests.ops.cases import KINDS, OPS, Kind, assert_near, case, check
 
 CPU = torch.device("cpu")
 
@@ -17,6 +17,8 @@ CPU = torch.device("cpu")
 def large(monkeypatch):
     monkeypatch.setattr(pieces, "CPU_ELEMENTS", 40)
     monkeypatch.setattr(fm, "_SMALL", 0)
+    monkeypatch.setattr(scatter, "_WORTH_SORTING", 0)
+    monkeypatch.setattr(runs, "_STRETCH", 3)
 
 
 @pytest.mark.parametrize("batch", [0, 1, 7, 100_003])
@@ -32,6 +34,69 @@ def test_pieces_cover_the_batch_within_the_budget(batch, size):
 @pytest.mark.parametrize("op", OPS)
 def test_lookups_in_pieces(large, op, kind):
     check(CPU, case(op, kind, (11, 5, 4)), coarse=op == "conv_topk")
+
+
+@pytest.mark.parametrize("kind", list(KINDS)[1:])
+@pytest.mark.parametrize("op", ["dense", "ffm"])
+def test_wide_rows_are_summed_in_runs(large, op, kind):
+    check(CPU, case(op, kind, (11, 5, 16)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("tables", ["stacked", "shared", "per_field", "repeated"])
+@pytest.mark.parametrize("op", ["fm", "bi_interaction"])
+@pytest.mark.parametrize("options", [False, True], ids=["plain", "values-padding-frozen"])
+def test_fm_by_row(large, monkeypatch, options, op, tables, sparse, dtype):
+    """With one number a row, some samples cancel and take the exact form."""
+    monkeypatch.setattr(scatter.RowGradients, "add", None)
+    kind = Kind(tables, options, "per_field" if options else None, frozen_rows=options, sparse=sparse)
+
+    def with_constant_values(draw):
+        def drawn(t):
+            call = draw(t)
+            if options:
+                t.leaves.pop("table's values").requires_grad_(False)
+            return call
+
+        return drawn
+
+    for dim in (1, 4):
+        check(CPU, with_constant_values(case(op, kind, (41, 5, dim))), dtype)
+
+
+def test_fm_by_row_with_a_first_order_term_of_other_ids(large):
+    table, weights = torch.randn(9, 4, requires_grad=True), torch.randn(9, requires_grad=True)
+    x, linear = (fastfm.lookup(torch.randint(9, (20, 3)), each) for each in (table, weights))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(ops.fm(x, linear).sum(), (table, weights)) for ops in (fastfm, reference))
+    )
+
+
+@pytest.mark.parametrize("odd", [1e6, torch.inf, torch.nan])
+def test_fm_by_row_with_an_extreme_row(large, odd):
+    table, ids = torch.rand(9, 4), torch.randint(3, 9, (20, 3))
+    table[0], ids[::4] = odd, torch.arange(3)
+    x = fastfm.lookup(ids, table.requires_grad_())
+    found, expected = (torch.autograd.grad(ops.fm(x).sum(), table)[0] for ops in (fastfm, reference))
+    assert found.isfinite().equal(expected.isfinite())
+    torch.testing.assert_close(found[expected.isfinite()], expected[expected.isfinite()])
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_fm_by_row_is_accurate_on_a_hot_row(sparse):
+    """Equal terms round the same way each time, and the subtraction magnifies that tenfold here."""
+    table, batch = torch.tensor([[1.0] * 4, [0.1] * 4], requires_grad=True), 100_000
+    x = fastfm.lookup(torch.arange(2).expand(batch, 2), table, sparse=sparse)
+    (found,) = torch.autograd.grad(fastfm.fm(x).mean(), table)
+    assert_near(found.to_dense()[0], table[1], 1e-4)
+
+
+@pytest.mark.parametrize("rows", [[], [5], [3, 1, 3, 3, 1], [2**62, 7, 2**62], [-1, 4, -1, -(2**62)]])
+def test_runs_of_any_rows(rows):
+    found = runs.runs_of(torch.tensor(rows, dtype=torch.int64))
+    assert found.rows.tolist() == sorted(set(rows))
+    assert found.sum(torch.ones(len(rows), 1))[:, 0].tolist() == [rows.count(n) for n in sorted(set(rows))]
 
 
 @pytest.mark.parametrize("op", [*OPS[1:], "kmax_pool"])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fastfm
-from fastfm import reference, scatter
+from fastfm import reference, scatter, sparse
 from fastfm.rows import EVERY_SAMPLE
 from tests.ops.cases import Kind, case, check
 
@@ -13,7 +13,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(scatter, "_can_drop", lambda rows: False)
+    monkeypatch.setattr(sparse, "_can_drop", lambda rows: False)
 
 
 def leaves(count, *shape, dtype=torch.float32):
@@ -27,7 +27,7 @@ def test_a_gradient_laid_out_by_field_is_not_copied(count):
     by_field, gradients = torch.randn(3, 5, 4), scatter.RowGradients(x, False, (True,) * count)
     gradients.add(EVERY_SAMPLE, by_field.transpose(0, 1))
     expected = torch.autograd.grad(reference.dense(x), tables, by_field.transpose(0, 1))
-    for slot, found in gradients.sparse_gradients().items():
+    for slot, found in enumerate(gradients.table_gradients()):
         assert found._values().data_ptr() == by_field[slot].data_ptr()
         torch.testing.assert_close(found.to_dense(), expected[slot])
 
