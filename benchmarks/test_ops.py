@@ -17,6 +17,7 @@ from fastfm.selfcheck.trial import Trial, exact_convolutions
 
 BY_NAME = {**WORKLOADS, **EXTREME_IDS, **UNTUNED, CCPM_WIDE.name: CCPM_WIDE}
 CRITEO = ("small", "criteo4k", "criteo64k")
+MODES = {"both": "forward + backward", "forward": "forward", "compiled": "forward + backward, compiled"}
 BARS = (*CRITEO, "avazu", "frappe")
 
 
@@ -67,6 +68,13 @@ CASES = [
     for mode in ("both", "forward")
     if is_main(op, source, mode) or name in EVERY_FORM or (ON_GPU and (op, name) == ("pairwise_dot", "dlrm"))
 ]
+# Both passes again, with fastfm inside torch.compile.
+CASES += [
+    pytest.param(op, name, plan.sources[0], "compiled")
+    for op, plan in PLANS.items()
+    for name in ("small", "criteo4k")
+    if name in plan.workloads
+]
 # A run that is cut short has done the cases that matter most.
 CASES.sort(key=lambda case: (case.values[1] in UNTUNED, not is_main(case.values[0], *case.values[2:])))
 
@@ -78,13 +86,13 @@ def inputs_for(trial):
     return [first, *(trial.new_input(seed) for seed in range(1, count))]
 
 
-def implementations(trial, compare, main):
+def implementations(trial, compare, main, compiled):
     workload, gathers = trial.workload, trial.source == "lookup"
-    chosen = {OURS: trial.through(fastfm), "eager": trial.peer()}
+    chosen = {OURS: trial.through(fastfm, compiled=compiled), "eager": trial.peer()}
     if gathers and trial.backward and not workload.sparse and not trial.task.selects:
         chosen["index_select"] = trial.peer(index_select=True)
     # A CPU's targets are against eager PyTorch, and compiling every case there would take half an hour.
-    compiles = ON_GPU or compare.names("compiled") or (main and workload.name == "criteo4k")
+    compiles = ON_GPU or compiled or compare.names("compiled")
     only_sparse_gathers = trial.op == "per_field" and workload.sparse and trial.backward
     if compiles and not only_sparse_gathers:
         chosen["compiled"] = trial.peer(compiled=True)
@@ -128,20 +136,20 @@ def targets(op, name, main):
 def test_op(compare, pytestconfig, op, name, source, mode):
     if name in LARGE.get(op, ()) and not (ON_GPU or pytestconfig.getoption("slow")):
         pytest.skip("takes a minute or more on a CPU: pass --slow")
-    trial = Trial(op, BY_NAME[name], source, backward=mode == "both")
+    trial = Trial(op, BY_NAME[name], source, backward=mode != "forward")
     inputs, main = inputs_for(trial), is_main(op, source, mode)
-    chosen = implementations(trial, compare, main)
-    facts = targets(op, name, main)
-    if not ON_GPU:
+    chosen = implementations(trial, compare, main, mode == "compiled")
+    facts = {} if mode == "compiled" else targets(op, name, main)
+    if not ON_GPU and mode != "compiled":
         facts["peers"] = ["eager", "index_select"]
-    elif compare.timing:
+    if ON_GPU and compare.timing:
         facts["floor"] = floor_seconds(trial, inputs[0], chosen[OURS](inputs[0])[0].nbytes)
 
     compare(
         {contender: rotating(function, inputs) for contender, function in chosen.items()},
         work=op,
         workload=name,
-        mode=f"{source}, {'forward + backward' if trial.backward else 'forward'}",
+        mode=f"{source}, {MODES[mode]}",
         check=trial.check,
         checking=exact_convolutions if op.startswith("ccpm") and ON_GPU else None,
         zeroing=zeroings(trial, inputs[0])

@@ -1,4 +1,4 @@
-"""From a raw DataFrame: hashing against a loop over cells, and a whole `fit` against DeepCTR-Torch's."""
+"""From a raw DataFrame: hashing against a loop over cells, and `fit` and `predict` against DeepCTR-Torch's."""
 
 import functools
 import importlib.util
@@ -72,8 +72,8 @@ def test_hash_features(compare, cells):
     )
 
 
-def deepctr_fit(model, frame, ids, labels, batch):
-    """Its `fit` alone: the ids are encoded and the model is built beforehand, untimed, and l2 is off."""
+def deepctr(model, frame, ids):
+    """Its model and its input. The ids are encoded and the model is built beforehand, untimed, and l2 is off."""
     inputs, models = require("deepctr_torch.inputs"), require("deepctr_torch.models")
     encoded = {name: pd.factorize(ids[:, field])[0] for field, name in enumerate(frame)}
     features = [inputs.SparseFeat(name, int(codes.max()) + 1, 16) for name, codes in encoded.items()]
@@ -82,7 +82,7 @@ def deepctr_fit(model, frame, ids, labels, batch):
         features, features, dnn_hidden_units=hidden, l2_reg_linear=0, l2_reg_embedding=0, device=str(DEVICE)
     )
     peer.compile("adam", "binary_crossentropy")
-    return lambda: peer.fit(encoded, labels, batch, EPOCHS, verbose=0).history["loss"][-1]
+    return peer, encoded
 
 
 @pytest.mark.parametrize(("model", "batch"), [("fm", 512), ("fm", 4096), ("deepfm", 4096)])
@@ -92,7 +92,10 @@ def test_fit(compare, model, batch):
     ours = CTRClassifier(model, batch_size=batch, epochs=EPOCHS, patience=None, random_state=0, verbose=False)
     contenders = {"fastfm": lambda: ours.fit(frame, labels).history_[-1]["loss"]}
     if compare.wants("deepctr") and importlib.util.find_spec("deepctr_torch"):
-        contenders["deepctr"] = deepctr_fit(model, frame, ids, labels, batch)
+        peer, encoded = deepctr(model, frame, ids)
+        contenders["deepctr"] = lambda: peer.fit(encoded, labels, batch, EPOCHS, verbose=0).history["loss"][
+            -1
+        ]
 
     def both_learn(*losses):  # they start from different weights, so the losses need not match
         assert max(losses) < np.log(2), losses
@@ -106,4 +109,30 @@ def test_fit(compare, model, batch):
         graphs=False,
         memory=False,
         rows=len(frame) * EPOCHS,
+    )
+
+
+@pytest.mark.parametrize("rows", [1, 256, 32_768])
+def test_predict(compare, rows):
+    """Ours starts from the raw frame here too."""
+    frame, ids, labels = click_log(32_768)
+    ours = CTRClassifier(epochs=1, patience=None, random_state=0, verbose=False).fit(frame, labels)
+    some = frame.iloc[:rows]
+    contenders = {"fastfm": lambda: ours.predict_proba(some)[:, 1]}
+    if compare.wants("deepctr") and importlib.util.find_spec("deepctr_torch"):
+        peer, encoded = deepctr("fm", frame, ids)
+        given = {name: codes[:rows] for name, codes in encoded.items()}
+        contenders["deepctr"] = lambda: peer.predict(given, 4096)[:, 0]
+
+    def both_give_chances(*found):  # from different weights
+        assert all(each.shape == (rows,) and ((each > 0) & (each < 1)).all() for each in found)
+
+    compare(
+        contenders,
+        work="predict fm",
+        workload=f"raw criteo, {rows:,} rows" if rows > 1 else "raw criteo, 1 row",
+        mode="forward",
+        check=both_give_chances,
+        graphs=False,
+        memory=False,
     )

@@ -84,13 +84,18 @@ def check_ids(x: Lookup) -> None:
         )
 
 
-def locate(x: Lookup, samples: Samples = EVERY_SAMPLE) -> tuple[Tensor, Tensor | None]:
-    """The `rows` and `present` of `resolve`."""
+def locate(
+    x: Lookup, samples: Samples = EVERY_SAMPLE, by_field: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    """The `rows` and `present` of `resolve`. `by_field` is as in `read`, where that comes free."""
     rows, present = part(x.ids, samples).long(), None
     if x.layout.has_padding:
         present = rows != columns_of(x).padding
         rows = torch.where(present, rows, 0)
-    return rows if x.layout.options.field_sizes is None else rows + columns_of(x).offset, present
+    if x.layout.options.field_sizes is None:
+        return rows, present
+    out = rows.new_empty_strided(rows.shape, (1, len(rows))) if by_field else None
+    return torch.add(rows, columns_of(x).offset, out=out), present
 
 
 def resolve(x: Lookup, samples: Samples = EVERY_SAMPLE) -> Entries:
@@ -146,7 +151,7 @@ def stored_rows(x: Lookup, entries: Entries, by_field: bool = False) -> Tensor:
         stored = torch.where(spread(entries.rows == columns_of(x).frozen, stored), stored.detach(), stored)
     if entries.present is not None:
         stored = masked(stored, entries.present)
-    return stored.to(sum_dtype(stored.dtype))
+    return _widened(stored)
 
 
 def read(x: Source, samples: Samples = EVERY_SAMPLE, by_field: bool = False) -> Tensor:
@@ -156,7 +161,7 @@ def read(x: Source, samples: Samples = EVERY_SAMPLE, by_field: bool = False) -> 
     one after another in memory, for callers that go on to transpose.
     """
     if isinstance(x, Tensor):
-        return part(x, samples).to(sum_dtype(x.dtype))
+        return _widened(part(x, samples))
     entries = resolve(x, samples)
     rows = stored_rows(x, entries, by_field)
     if entries.weight is not None:
@@ -170,6 +175,10 @@ def read_into(out: Tensor, x: Lookup, samples: slice) -> None:
         _gather(x, locate(x, samples)[0], False, out)
     else:
         out.copy_(read(x, samples))
+
+
+def _widened(rows: Tensor) -> Tensor:
+    return rows if rows.dtype in (torch.float32, torch.float64) else rows.float()
 
 
 def masked(rows: Tensor, keep: Tensor) -> Tensor:

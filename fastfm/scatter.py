@@ -23,10 +23,11 @@ def split_dense(x: Lookup, wanted: Sequence[bool], buffer: Tensor) -> list[Tenso
     route = routes_of(x.layout, tuple(wanted))[0]
     gradients: list[Tensor | None] = [None] * len(wanted)
     if route.tables:
-        buffer = buffer.to(x.dtype)
+        buffer = buffer if buffer.dtype == x.dtype else buffer.to(x.dtype)
         parts = buffer.split_with_sizes(route.lengths) if len(wanted) > 1 else (buffer,)
+        shapes, axes = x.layout.table_shapes, buffer.ndim
         for slot in route.tables:
-            gradients[slot] = with_rows_of(x.tables[slot], parts[slot])
+            gradients[slot] = parts[slot] if len(shapes[slot]) == axes else parts[slot].view(shapes[slot])
     return gradients
 
 
@@ -36,7 +37,7 @@ def zeroed_rows(table: Tensor, rows: int) -> Tensor:
     if table.is_cpu and math.prod(shape) >= _FRESH_PAGES and type(table) in (Tensor, torch.nn.Parameter):
         # Page faults can outweigh the whole op. numpy asks for huge pages, and does not clear them twice.
         return torch.from_numpy(np.zeros(shape, f"f{dtype.itemsize}"))
-    return table.new_zeros(shape, dtype=dtype)
+    return table.new_zeros(*shape, dtype=dtype)
 
 
 class RowGradients:
@@ -118,7 +119,8 @@ class RowGradients:
             if kept is None or not kept.numel():
                 listed = sparse.from_totals(x, route, self._totals)
             else:
-                listed = sparse.from_entries(x, route, *self.targets(route, *locate(x)), kept)
+                located = locate(x, by_field=lies_by_entry(kept))
+                listed = sparse.from_entries(x, route, *self.targets(route, *located), kept)
             for slot, gradient in zip(route.tables, listed, strict=True):
                 gradients[slot] = gradient
         return gradients

@@ -91,9 +91,9 @@ def describe(x: Tensor | Lookup, partners: int | None = None) -> tuple[Source, S
         return Source(x, None, None, None, marked), spec
     table = x.tables[0]
     if len(x.tables) == 1:
-        places: tuple = (0, table.stride())
+        places: tuple = ((0,), (table.stride(),))
     else:
-        places = tuple(fact for each in x.tables for fact in (each.data_ptr(), each.stride()))
+        places = tuple(map(Tensor.data_ptr, x.tables)), tuple(map(Tensor.stride, x.tables))
     fields, spec, marked = _lookup_spec(x.layout, places, partners, table.dtype, table.device)
     values = None if x.values is None else x.values.contiguous()
     return Source(table, x.ids.contiguous(), values, in_use(fields), marked), spec
@@ -118,8 +118,8 @@ def _lookup_spec(
 ) -> tuple[Tensor, Spec, Any]:
     count, *row = layout.shape
     partners, dim = row if len(row) == 2 else (partners or 1, row[0] // (partners or 1))
-    addresses = places[::2]
-    strides = [_three_strides(each, dim, layout.options.by_partner) for each in places[1::2]]
+    addresses = places[0]
+    strides = [_three_strides(each, dim, layout.options.by_partner) for each in places[1]]
     alignment = 16 if all(address % 16 == 0 for address in addresses) else dtype.itemsize
     numbers = []
     for f, field in enumerate(layout.fields):

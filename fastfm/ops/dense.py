@@ -9,7 +9,7 @@ from fastfm.ops.op import Op
 
 
 def _allocate(x: Lookup, options: tuple, dtype: torch.dtype, saving_for: str | None) -> list[Tensor]:
-    return [torch.empty(x.shape, dtype=dtype, device=x.device)]
+    return [torch.empty(*x.shape, dtype=dtype, device=x.device)]
 
 
 _OP = Op("dense", ("x",), tuple, _allocate, evaluate)

@@ -17,7 +17,7 @@ def _allocate(
     pairs = fields * (fields - 1) // 2
     dim = row[1] if len(row) == 2 else row[0] // max(fields, 1)
     shape = {"all": (batch,), "pair": (batch, pairs), "none": (batch, pairs, dim)}[options.reduce]
-    return [torch.empty(shape, dtype=dtype, device=x.device)]
+    return [torch.empty(*shape, dtype=dtype, device=x.device)]
 
 
 _OP = Op("ffm", ("x", "linear"), FFMOptions, _allocate, evaluate)

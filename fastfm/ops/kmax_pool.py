@@ -28,7 +28,7 @@ def selection_outputs(
 ) -> list[Tensor]:
     """The selected values and, for a backward pass, their positions in the fewest bytes."""
     position = torch.uint8 if length <= 2**8 else torch.int16 if length <= 2**15 else torch.int32
-    return [torch.empty(shape, dtype=each, device=device) for each in (dtype, position)[: 1 + saving]]
+    return [torch.empty(*shape, dtype=each, device=device) for each in (dtype, position)[: 1 + saving]]
 
 
 def _allocate(x: Tensor, options: PoolOptions, dtype: torch.dtype, saving_for: str | None) -> list[Tensor]:

@@ -18,6 +18,8 @@ from fastfm.scatter import RowGradients, split_dense
 if TYPE_CHECKING:
     from fastfm.ops.op import Op
 
+_LIBRARY = torch.library.Library("fastfm", "FRAGMENT")
+
 
 def encode(structure: Structure, options: tuple) -> str:
     """Everything static about a call, as text: a schema has no type for nested tuples."""
@@ -72,6 +74,15 @@ def _per_tensor(buffers: list[Tensor], operands: list[Operand], needs: list[bool
     return flat
 
 
+def _define(name: str, real: Callable[..., list[Tensor]], fake: Callable[..., list[Tensor]]) -> Any:
+    """`torch.library.custom_op`, without the checks that it makes on every call."""
+    tags = (torch.Tag.pt2_compliant_tag,)
+    _LIBRARY.define(torch.library.infer_schema(real, op_name=name, mutates_args=()), tags=tags)
+    _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fastfm::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.fastfm, name).default
+
+
 def register(op: "Op") -> Callable[..., Tensor]:
     """Define `torch.ops.fastfm.<name>` and its backward, and return a traceable way to call it."""
 
@@ -79,7 +90,6 @@ def register(op: "Op") -> Callable[..., Tensor]:
         structure, options = _decode(static)
         return unflatten(tensors, structure), op.options(*options)
 
-    @torch.library.custom_op(f"fastfm::{op.name}", mutates_args=())
     def forward(
         tensors: list[Tensor], static: str, dtype: torch.dtype, backend: str, saving: bool
     ) -> list[Tensor]:
@@ -87,12 +97,12 @@ def register(op: "Op") -> Callable[..., Tensor]:
         op.refuse_freed(tensors, operands)
         return op.forward(operands, options, dtype, backend, saving)
 
-    @forward.register_fake
-    def _(tensors: list[Tensor], static: str, dtype: torch.dtype, backend: str, saving: bool) -> list[Tensor]:
+    def fake_forward(
+        tensors: list[Tensor], static: str, dtype: torch.dtype, backend: str, saving: bool
+    ) -> list[Tensor]:
         operands, options = unpack(tensors, static)
         return op.allocate(*operands, options, dtype, backend if saving else None)
 
-    @torch.library.custom_op(f"fastfm::{op.name}_backward", mutates_args=())
     def backward(
         grad: Tensor,
         outputs: list[Tensor | None],
@@ -105,8 +115,7 @@ def register(op: "Op") -> Callable[..., Tensor]:
         op.refuse_freed(tensors, operands)
         return _buffers(op.backward(grad, outputs, operands, options, backend, needs))
 
-    @backward.register_fake
-    def _(
+    def fake_backward(
         grad: Tensor,
         outputs: list[Tensor | None],
         tensors: list[Tensor],
@@ -127,15 +136,17 @@ def register(op: "Op") -> Callable[..., Tensor]:
         op.refuse_second_derivative()
         saved = list(ctx.saved_tensors)
         tensors, outputs = saved[: len(ctx.needs)], saved[len(ctx.needs) :]
-        buffers = backward(grads[0], outputs, tensors, ctx.static, ctx.backend, ctx.needs)
+        buffers = backward_op(grads[0], outputs, tensors, ctx.static, ctx.backend, ctx.needs)
         return _per_tensor(buffers, unpack(tensors, ctx.static)[0], ctx.needs), None, None, None, None
 
-    forward.register_autograd(differentiate, setup_context=save)
+    forward_op = _define(op.name, forward, fake_forward)
+    backward_op = _define(f"{op.name}_backward", backward, fake_backward)
+    torch.library.register_autograd(forward_op, differentiate, setup_context=save, lib=_LIBRARY)
 
     def call(
         tensors: list[Tensor], structure: Structure, options: tuple, dtype: torch.dtype, backend: str
     ) -> Tensor:
         saving = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-        return forward(tensors, encode(structure, options), dtype, backend, saving)[0]
+        return forward_op(tensors, encode(structure, options), dtype, backend, saving)[0]
 
     return call

@@ -46,6 +46,10 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     return norm(difference) / max(norm(expected), 1e-30)
 
 
+def _compile_if(compiled: bool, function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    return torch.compile(function, fullgraph=True, dynamic=False) if compiled else function
+
+
 class Trial:
     """`source` is "lookup" or "dense". The tensors in `inputs` differ, for use in turn."""
 
@@ -89,15 +93,17 @@ class Trial:
 
         return both_passes if self.backward else forward_only
 
-    def through(self, ops: Any) -> Implementation:
+    def through(self, ops: Any, *, compiled: bool = False) -> Implementation:
         """The op from `fastfm` or from `fastfm.reference`. Making the lookup is part of each call."""
         run, sparse = self.task.run, self.workload.sparse
         if self.source == "dense":
-            return self._differentiated(lambda x: run(ops, x))
+            return self._differentiated(_compile_if(compiled, lambda x: run(ops, x)))
         per_field = self.op == "per_field"
         table, sizes = (self.tables, None) if per_field else (self.tables[0], self.workload.field_sizes)
         return self._differentiated(
-            lambda ids: run(ops, fastfm.lookup(ids, table, field_sizes=sizes, sparse=sparse))
+            _compile_if(
+                compiled, lambda ids: run(ops, fastfm.lookup(ids, table, field_sizes=sizes, sparse=sparse))
+            )
         )
 
     def peer(self, *, compiled: bool = False, index_select: bool = False) -> Implementation:
@@ -118,15 +124,12 @@ class Trial:
             x = embed(ids if hashed else ids + offsets, tables[0])
             return x if len(row) == 1 else x.unflatten(2, row)
 
-        def wrap(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-            return torch.compile(function, fullgraph=True, dynamic=False) if compiled else function
-
         if self.source == "dense":
-            return self._differentiated(wrap(interact))
+            return self._differentiated(_compile_if(compiled, interact))
         if sparse and self.backward:  # Inductor cannot return a sparse gradient
-            after_gather = wrap(interact)
+            after_gather = _compile_if(compiled, interact)
             return self._differentiated(lambda ids: after_gather(gather(ids)))
-        return self._differentiated(wrap(lambda ids: interact(gather(ids))))
+        return self._differentiated(_compile_if(compiled, lambda ids: interact(gather(ids))))
 
     def check(self, ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> float:
         """Raise AssertionError unless two implementations agree. Returns the results' relative error."""
