@@ -16,7 +16,8 @@ import pandas as pd
 Value: TypeAlias = int | float | str | None  # a float is never a whole number; None is missing
 
 BLANKS = " \t\r\n\0\xa0"  # spelled out, since what `str.strip` takes for a space follows Unicode's version
-_NUMERALS = "0123456789+-.eE"
+_FEW_ROWS = 128  # up to here, finding the distinct values costs more than it saves
+_NUMERALS = b"0123456789+-.eE"
 _NUMBER = re.compile(
     r"([+-]?[0-9]{1,300})(?:\.0*)?|[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 )
@@ -66,36 +67,53 @@ def canonical_all(cells: np.ndarray) -> tuple[list[Any], list[int]]:
     """`canonical` of each cell, and positions that include all whose result is not text."""
     try:
         values: list[Any] = list(map(str.strip, cells, repeat(BLANKS)))
-        others = [at for at, text in enumerate(values) if not text.lstrip(_NUMERALS) or text in _WORDS]
     except TypeError:  # not all are strings
         return list(map(canonical, cells)), list(range(len(cells)))
+    others = list(range(len(values))) if len(values) <= 1 else _perhaps_not_text(values)
     for at in others:
         values[at] = canonical(values[at])
     return values, others
 
 
+def _perhaps_not_text(texts: list[str]) -> list[int]:
+    """The positions of the special words, and of texts that vanish when their numerals are deleted."""
+    rest = "\0".join(texts).encode(errors="replace").translate(None, _NUMERALS)
+    ends = np.flatnonzero(np.frombuffer(b"\0" + rest + b"\0", np.uint8) == 0)
+    if len(ends) != len(texts) + 1:  # a text has a NUL of its own
+        return list(range(len(texts)))
+    words = np.fromiter(map(_WORDS.__contains__, texts), bool, len(texts))
+    return np.flatnonzero((ends[1:] - ends[:-1] == 1) | words).tolist()
+
+
 def distinct(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     """`codes` and `cells` such that `cells[codes]` is the column, where code -1 stands for missing.
 
-    Work per value is then done once per entry of `cells`, which may also hold values that no row has.
+    Work per value is then done once per entry of `cells`, which may repeat or hold values that no row has.
     """
     dtype = column.dtype
     if isinstance(dtype, pd.CategoricalDtype):
         return column.array.codes, _as_array(dtype.categories)
-    if dtype.kind in "iu" and isinstance(dtype, np.dtype) and len(column):
+    if isinstance(dtype, pd.StringDtype) and len(column) <= _FEW_ROWS:
+        return np.arange(len(column)), column.array.to_numpy(object, na_value="")
+    if dtype.kind in "iu" and isinstance(dtype, np.dtype):
         numbers = column.to_numpy()
+        if len(numbers) <= _FEW_ROWS:
+            return np.arange(len(numbers)), numbers
         low, high = int(numbers.min()), int(numbers.max())
         if high - low < len(numbers) // 4 and high < 2**62:  # counts and small ids need no hash table
             return numbers.astype(np.int64, copy=False) - low, np.arange(low, high + 1)
     if pd.api.types.is_object_dtype(dtype) or getattr(dtype, "storage", None) == "python":
         return _distinct_objects(np.asarray(column.array, dtype=object))
-    codes, cells = pd.factorize(
-        column.to_numpy() if isinstance(dtype, np.dtype) else column.array, size_hint=1024
-    )
+    if isinstance(dtype, np.dtype):  # pandas hashes no big-endian numbers
+        codes, cells = pd.factorize(column.to_numpy(dtype.newbyteorder("=")), size_hint=1024)
+    else:
+        codes, cells = column.array.factorize()
     return codes, _as_array(cells)
 
 
 def _as_array(cells: Any) -> np.ndarray:
+    if isinstance(cells.dtype, pd.StringDtype):
+        return cells.to_numpy(object)
     return np.asarray(cells) if cells.dtype.kind in "iufb" else pd.Series(cells).to_numpy(object)
 
 
@@ -132,7 +150,7 @@ def as_numbers(column: pd.Series) -> np.ndarray:
         if isinstance(value, str):
             row = column.index[np.argmax(codes == code)]
             raise ValueError(f"{cells[code]!r} (row {row}) is not a number")
-        numbers[code] = value
+        numbers[code] = Decimal(value) if isinstance(value, int) else value  # past float64, an infinity
     return numbers[codes]
 
 

@@ -49,8 +49,8 @@ class Column:
         """Each key's row."""
         found = np.full(len(keys), UNSEEN, np.int32)
         if len(self.keys):
-            order = np.argsort(keys)  # searching in order stays in the cache
-            at = np.searchsorted(self.keys, keys[order]).clip(max=len(self.keys) - 1)
+            order = keys.argsort()  # searching in order stays in the cache
+            at = self.keys[:-1].searchsorted(keys[order])
             found[order] = np.where(self.keys[at] == keys[order], self.rows[at], UNSEEN)
         return found
 

@@ -12,7 +12,7 @@ import torch
 from fastfm.train.cells import BLANKS
 
 T = TypeVar("T")
-_CELLS_FOR_THREADS = 1 << 20
+_CELLS_FOR_THREADS = 1 << 20  # a cell of text counts as four
 
 
 def column_name(label: Any) -> str:
@@ -74,7 +74,8 @@ def map_columns(work: Callable[[str, pd.Series], T], frame: pd.DataFrame, names:
             raise kind(f"column {name!r}: {error}") from error
 
     columns = {name: frame[name] for name in names}
-    if frame.size < _CELLS_FOR_THREADS or torch.get_num_threads() == 1:
+    cost = sum(4 if isinstance(column.dtype, pd.StringDtype) else 1 for column in columns.values())
+    if cost * len(frame) < _CELLS_FOR_THREADS or torch.get_num_threads() == 1:
         return list(map(run, columns, columns.values()))
     with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
         return list(pool.map(run, columns, columns.values()))

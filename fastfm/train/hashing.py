@@ -50,7 +50,8 @@ def cell_keys(name: str, cells: np.ndarray) -> np.ndarray:
     else:
         easy = cells < 2**63 if cells.dtype == np.uint64 else np.ones(len(cells), bool)
     keys[:-1][easy] = _integer_keys(cells[easy].astype(np.int64), seed)
-    keys[:-1][~easy] = _object_keys(cells[~easy], seed)
+    if not easy.all():
+        keys[:-1][~easy] = _object_keys(cells[~easy], seed)
     return keys
 
 
@@ -72,7 +73,8 @@ def _object_keys(cells: np.ndarray, seed: int) -> np.ndarray:
             integers[at], value = value, None
         values[at] = "" if value is None else repr(value)
     keys = np.fromiter(map(murmurhash3_32, values, repeat(seed), repeat(True)), np.uint32, len(values))
-    keys[list(integers)] = _integer_keys(np.fromiter(integers.values(), np.int64), seed)
+    if integers:
+        keys[list(integers)] = _integer_keys(np.fromiter(integers.values(), np.int64), seed)
     return keys
 
 

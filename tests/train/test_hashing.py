@@ -8,9 +8,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastfm.train import frames, hash_features
+from fastfm.train import cells, frames, hash_features
 
 BUCKETS = 2**31 - 2
+
+
+@pytest.fixture(autouse=True, params=["few rows", "many rows"])
+def both_ways_of_reading_a_column(request, monkeypatch):
+    if request.param == "many rows":
+        monkeypatch.setattr(cells, "_FEW_ROWS", 0)
 
 
 def hashed(values, dtype=None, name="c"):
@@ -219,3 +225,13 @@ def test_text_that_differs_after_a_nul_stays_apart(extra, shared):
     words = ["ab", "ab\0c", "ab\0d"]
     cells = [word if shared else word.encode().decode() for word in words * 5] + extra
     assert hashed(cells, object)[:15] == [hashed([word], object)[0] for word in words] * 5
+
+
+@pytest.mark.parametrize("dtype", [">f8", ">f4", ">i8", ">u2"])
+def test_big_endian_columns(dtype):
+    assert hashed(np.array([7, 300, 7], dtype)) == hashed([7, 300, 7])
+
+
+def test_an_integer_past_float64_is_an_infinite_quantity():
+    column = pd.Series([10**400, -(10**400), 2**53 + 2], dtype=object)
+    assert cells.as_numbers(column).tolist() == [np.inf, -np.inf, 2.0**53 + 2]
