@@ -27,7 +27,7 @@ from fastfm.scatter import RowGradients
 
 _MOST_CANCELLED = 8  # the usual form may lose three bits
 _FEW_FIELDS = 64  # up to here a product with an F x F mask beats a running sum
-_SMALL = 2**18  # elements, up to which the number of calls decides
+_SMALL = 2**16  # elements, up to which the number of calls decides
 
 
 def evaluate(x: Tensor, linear: Tensor | None, options: FMOptions) -> Tensor:

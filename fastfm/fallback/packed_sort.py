@@ -125,7 +125,7 @@ def _select(
         ranks[np.isnan(x)] = -_INFINITY - 2
     if length >= _SHORT and k <= min(length // 32, 24):
         ranks, chosen = _best_by_scanning(ranks, k)
-    elif k <= min(length // 4, 5) and ranks.strides[-1] >= 1024:
+    elif (k <= min(length // 4, 5) or k * length <= 32) and ranks.strides[-1] >= 1024:
         ranks, chosen = _best_by_minima(ranks, k)
     else:
         ranks, chosen = _best_by_sorting(ranks, k)
