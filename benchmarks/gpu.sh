@@ -4,7 +4,8 @@
 #   benchmarks/gpu.sh FOLDER [STAGE...] [-- PYTEST OPTIONS FOR THE BENCHMARKS]
 #   benchmarks/gpu.sh out ops -- -k 'ffm and criteo4k' --contenders fastfm
 #
-# Stages, by default all in this order: tests, ops, steps (whole training steps and fits), untuned.
+# Stages, by default all in this order: tests, ops, steps (models, training steps and fits), untuned.
+# Two more run only when named: memcheck and racecheck, the kernels' tests under compute-sanitizer.
 # LIMIT is the seconds for everything (570), TEST_LIMIT the tests' part (210), WORKERS the processes.
 # Whatever has been measured when time runs out is kept. Afterwards:
 #
@@ -16,7 +17,7 @@ out=$(realpath "$1")
 shift
 stages=()
 while (($#)) && [[ $1 != -- ]]; do
-    [[ $1 =~ ^(tests|ops|steps|untuned)$ ]] || { echo "unknown stage: $1" >&2 && exit 2; }
+    [[ $1 =~ ^(tests|ops|steps|untuned|memcheck|racecheck)$ ]] || { echo "unknown stage: $1" >&2 && exit 2; }
     stages+=("$1")
     shift
 done
@@ -29,6 +30,7 @@ deadline=$((${LIMIT:-570} - 15))
 cores=$(env -u OMP_NUM_THREADS nproc)
 workers=${WORKERS:-$((cores < 12 ? cores : 12))}
 status=0
+under=() # a command to run pytest under
 # Unless told, Inductor moves Triton's cache, and kernels built before and after it is loaded would not meet.
 export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-$PWD/build/cache/triton}
 export TORCHINDUCTOR_CACHE_DIR=${TORCHINDUCTOR_CACHE_DIR:-$PWD/build/cache/inductor}
@@ -39,7 +41,7 @@ run_pytest() {
     local log=$out/$1.log left=$((deadline - SECONDS)) code
     ((left > $2)) && left=$2
     ((left > 5)) || { echo "$1: no time left" && return 124; }
-    timeout -s INT -k 5 "$left" "$python" -m pytest -q --tb=short --durations=10 "${@:3}" >>"$log" 2>&1
+    timeout -s INT -k 5 "$left" "${under[@]}" "$python" -m pytest -q --tb=short --durations=10 "${@:3}" >>"$log" 2>&1
     code=$?
     echo "$1: status $code at $SECONDS s: $(tail -n 1 "$log")"
     return $code
@@ -60,6 +62,13 @@ measure() {
     done
 }
 
+# sanitize TOOL: without torch's caching allocator, whose large blocks would hide an overrun.
+sanitize() {
+    local under=(compute-sanitizer --tool "$1" --target-processes all --error-exitcode 9)
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 OMP_NUM_THREADS=1 run_pytest "$1" $deadline -n "$workers" -k triton \
+        tests/ops/test_{every_op,interactions,selection}.py tests/optim/test_rules.py
+}
+
 [[ -e $out/results.json ]] && mv --backup=numbered "$out/results.json" "$out/earlier-results.json"
 "$python" -m pip install -q -e . --no-build-isolation --no-deps || exit
 
@@ -69,6 +78,7 @@ for stage in "${stages[@]}"; do
     ops) measure ops benchmarks/test_ops.py -m 'not untuned' ;;
     steps) workers=$((workers < 6 ? workers : 6)) measure steps benchmarks --ignore benchmarks/test_ops.py ;;
     untuned) measure untuned benchmarks/test_ops.py -m untuned ;;
+    memcheck | racecheck) sanitize "$stage" || status=1 ;;
     esac
 done
 

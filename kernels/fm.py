@@ -53,7 +53,6 @@ def _forward(
     LANES: tl.constexpr,
     DIMS: tl.constexpr,
     UNROLL: tl.constexpr,
-    THREADS: tl.constexpr,
 ) -> None:
     S: tl.constexpr = x.spec
     FLOAT: tl.constexpr = tl.float64 if S.double else tl.float32
@@ -63,7 +62,6 @@ def _forward(
     total = tl.zeros((SAMPLES, DIMS), FLOAT)
     for first_d in range(0, S.dim, DIMS):
         d = first_d + tl.arange(0, DIMS)
-        # Triton lays threads along the last axis and then the first, which keeps a sample in one warp.
         zero = tl.full((LANES, SAMPLES, DIMS), -0.0, FLOAT)  # the compiler drops additions of -0.0
         peak, rest, pairs = zero, zero, zero
         for first in range(0, S.fields, LANES * UNROLL):
@@ -82,10 +80,10 @@ def _forward(
     if not PER_DIM:
         result = tl.sum(total, 1)
         if linear.data is not None:
-            result += first_order(linear, batch, first_sample, SAMPLES, THREADS // SAMPLES)
+            result += first_order(linear, batch, first_sample, SAMPLES, 32 // SAMPLES)
         tl.store(out + samples, result, samples < batch)
-    check_ids(x, batch, SAMPLES, THREADS)
-    check_ids(linear, batch, SAMPLES, THREADS)
+    check_ids(x, batch, SAMPLES, 32)
+    check_ids(linear, batch, SAMPLES, 32)
 
 
 @Kernel
@@ -127,16 +125,18 @@ def _backward(
 
 
 @functools.cache
-def _forward_blocks(spec: Spec) -> tuple[int, int, int, int, int]:
-    """SAMPLES, LANES (fields read side by side), DIMS, UNROLL, THREADS."""
+def _forward_blocks(spec: Spec) -> tuple[int, int, int, int]:
+    """SAMPLES, LANES (fields read side by side), DIMS and UNROLL.
+
+    They fill one warp: across several, Triton would spread the lanes, and sum them through shared memory.
+    """
     dims = block_size(spec.dim, 128)
     lanes = min(block_size(spec.fields, 4), 128 // dims)
     return (
-        min(512 // (lanes * dims), 32),
+        min(128 // (lanes * dims), 32),
         lanes,
         dims,
         1 if spec.has_bags else even_share(cdiv(spec.fields, lanes), 10),
-        128,
     )
 
 
@@ -153,7 +153,7 @@ def forward(outputs: list[Tensor], x: Tensor | Lookup, linear: Lookup | None, op
         batch,
         options.per_dim,
         *blocks,
-        num_warps=blocks[4] // 32,
+        num_warps=1,
         registers=_REGISTERS,
     )
 

@@ -69,20 +69,30 @@ def _weighted_row(
 
 @triton.jit
 def find_row(x: Source, entry: tl.tensor, field: tl.tensor, known: tl.tensor, live: tl.tensor) -> tuple:
-    """The table row of `ids.flatten()[entry]`, and whether there is one: not for padding or a bad id."""
+    """The table row of `ids.flatten()[entry]`, and whether there is one: not for padding, or outside the table.
+
+    An id that strays into another field's rows is harmless here, and `check_ids` reports it.
+    """
     S: tl.constexpr = x.spec
     about = x.fields + field
-    row = tl.load(x.ids + entry, live, 0).to(tl.int64)
-    if S.shared_size is None:
-        size = tl.load(about + SIZE * S.fields, known, 0)
-    else:
-        size = tl.full((), S.shared_size, tl.int64)
-    present = live & (row.to(tl.uint64) < size.to(tl.uint64))  # a negative id wraps past any size
+    row, present = tl.load(x.ids + entry, live, 0).to(tl.int64), live
     if S.has_padding:
         present &= row != tl.load(about + PADDING * S.fields, known, 0)
     if S.has_offsets:
         row += tl.load(about + OFFSET * S.fields, known, 0)
-    return row, present
+    return row, present & _is_below(row, x, field, known, S.rows is None)
+
+
+@triton.jit
+def _is_below(
+    number: tl.tensor, x: Source, field: tl.tensor, known: tl.tensor, BY_FIELD: tl.constexpr
+) -> tl.tensor:
+    """Whether `number` is from 0 to below its field's size, or else the table's."""
+    S: tl.constexpr = x.spec
+    limit = (
+        tl.load(x.fields + field + SIZE * S.fields, known, 0) if BY_FIELD else tl.full((), S.rows, tl.int64)
+    )
+    return number.to(tl.uint64) < limit.to(tl.uint64)  # a negative number wraps past any limit
 
 
 @triton.jit
@@ -164,8 +174,9 @@ def check_ids(x: Source, batch: tl.tensor, SAMPLES: tl.constexpr, THREADS: tl.co
 @triton.jit
 def _is_bad(x: Source, entry: tl.tensor, field: tl.tensor, known: tl.tensor, live: tl.tensor) -> tl.tensor:
     S: tl.constexpr = x.spec
-    bad = live & ~find_row(x, entry, field, known, live)[1]
+    given = tl.load(x.ids + entry, live, 0).to(tl.int64)
+    bad = live & ~_is_below(given, x, field, known, S.has_sizes)
     if S.has_padding:
         padding = tl.load(x.fields + field + PADDING * S.fields, known, 0)
-        bad &= (tl.load(x.ids + entry, live, 0).to(tl.int64) != padding) | (padding == _NO_PADDING)
+        bad &= (given != padding) | (padding == _NO_PADDING)
     return bad

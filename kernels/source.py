@@ -40,7 +40,8 @@ class Spec:
     d_stride: int | None
     field_stride: int = 0  # of a dense tensor
     columns: int = 0  # of `ids`
-    shared_size: int | None = None  # every field's number of ids, where that is one number
+    rows: int | None = None  # that the ids can reach in a table; None where tables differ in that
+    has_sizes: bool = False  # whether some field's ids end before `rows`
     has_offsets: bool = False
     has_padding: bool = False
     has_frozen: bool = False
@@ -128,7 +129,8 @@ def _lookup_spec(
             field.size, field.offset, field.padding, field.frozen, field.start, field.width, int(field.mean),
             addresses[table], *strides[table],
         ))  # fmt: skip
-    sizes = {field.size for field in layout.fields}
+    reach = {max((field.offset + field.size for field in layout.fields), default=0)}
+    reach = reach if len(addresses) == 1 or layout.options.by_partner else set(layout.table_rows)
     row_stride, partner_stride, d_stride = (
         each[0] if len(set(each)) == 1 else None for each in zip(*strides, strict=True)
     )
@@ -141,7 +143,8 @@ def _lookup_spec(
         partner_stride if partners > 1 else 0,
         d_stride if dim > 1 else 0,
         columns=sum(field.width for field in layout.fields),
-        shared_size=sizes.pop() if len(sizes) == 1 else None,
+        rows=min(reach) if len(reach) == 1 else None,
+        has_sizes=any(reach != {field.size} for field in layout.fields),
         has_offsets=any(field.offset for field in layout.fields),
         has_padding=layout.has_padding,
         has_frozen=layout.has_frozen,

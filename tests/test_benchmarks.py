@@ -170,20 +170,10 @@ def test_report_names_a_file_that_is_no_run(tmp_path, capsys):
 
 def test_a_run_from_pytest_to_its_rows(tmp_path):
     ours, theirs = tmp_path / "results.json", tmp_path / "plugin.json"
+    case = "benchmarks/test_ops.py::test_op[fm-small-lookup-both]"
+    options = ("--seconds=0", "--contenders=fastfm,eager", f"--results={ours}", f"--benchmark-json={theirs}")
     done = subprocess.run(
-        [
-            *(
-                sys.executable,
-                "-m",
-                "pytest",
-                "benchmarks/test_ops.py",
-                "-k",
-                "[fm-small",
-                "-p",
-                "no:cacheprovider",
-            ),
-            *("--seconds=0", "--contenders=fastfm,eager", f"--results={ours}", f"--benchmark-json={theirs}"),
-        ],
+        [sys.executable, "-m", "pytest", case, "-p", "no:cacheprovider", *options],
         cwd=Path(__file__).parents[1],
         env={name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")},
         capture_output=True,

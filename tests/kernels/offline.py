@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 
 import torch
 import triton
@@ -24,6 +25,9 @@ TARGETS = {
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
+
+# Global loads, stores and atomics with their widths, shared stores, shuffles and barriers.
+MEMORY_INSTRUCTION = re.compile(r" ((?:LDG|STG)\.E(?:\.\d+)?|REDG?\.E\.ADD\.F\w+|STS|SHFL|BAR|MEMBAR)\b")
 
 
 class StandInDriver:
@@ -44,7 +48,8 @@ def cuobjdump(compiled, flag):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
-        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True)
+        command = [triton.knobs.nvidia.cuobjdump.path, flag, file.name]
+        return subprocess.run(command, text=True, capture_output=True, check=True).stdout
 
 
 def compile_case(name):
@@ -74,13 +79,14 @@ def main(target, *names):
                 "kernel": f"{compiled.src.fn.__module__.split('.')[-1]}.{compiled.name}",
                 "seconds": round(seconds, 1),
                 "shared": compiled.metadata.shared,
+                "tf32": "tf32" in compiled.asm.get("ptx", ""),
             }
-            if "cubin" in compiled.asm:
+            if target == "sm_90":
                 usage = re.search(r"REG:(\d+) STACK:(\d+)", cuobjdump(compiled, "-res-usage"))
                 facts |= {
                     "registers": int(usage[1]),
                     "stack": int(usage[2]),
-                    "tf32": "tf32" in compiled.asm["ptx"],
+                    "memory": Counter(MEMORY_INSTRUCTION.findall(cuobjdump(compiled, "-sass"))),
                 }
             print(json.dumps(facts), flush=True)
 

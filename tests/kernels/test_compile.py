@@ -35,3 +35,14 @@ def test_every_kernel_compiles(target):
     assert [each for each in built if each.get("tf32")] == []  # torch's matmul flag is off
     if target == "sm_90":
         assert [each for each in built if each["case"] in WORKLOADS and each["stack"]] == []
+        assert_moves_rows_as_vectors(built)
+
+
+def assert_moves_rows_as_vectors(built):
+    for each in built:
+        memory, kernel = each["memory"], each["kernel"]
+        assert "MEMBAR" not in memory, each  # atomics are relaxed
+        if each["case"] in ("fm-criteo", "dense-criteo", "dot-criteo", "ffm-criteo"):
+            assert memory.get("LDG.E.128"), each
+            if kernel.endswith(("_backward", "_scatter")):
+                assert memory.get("REDG.E.ADD.F32x4"), each
