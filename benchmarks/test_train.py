@@ -1,4 +1,4 @@
-"""From a raw DataFrame: hashing against a loop over cells, and `fit` and `predict` against DeepCTR-Torch's."""
+"""From a raw DataFrame: hashing against a loop over cells, `fit` and `predict` against DeepCTR-Torch."""
 
 import functools
 import importlib.util
@@ -73,7 +73,7 @@ def test_hash_features(compare, cells):
 
 
 def deepctr(model, frame, ids):
-    """Its model and its input. The ids are encoded and the model is built beforehand, untimed, and l2 is off."""
+    """Its model, with l2 off, and its input. Building the one and encoding the other are not timed."""
     inputs, models = require("deepctr_torch.inputs"), require("deepctr_torch.models")
     encoded = {name: pd.factorize(ids[:, field])[0] for field, name in enumerate(frame)}
     features = [inputs.SparseFeat(name, int(codes.max()) + 1, 16) for name, codes in encoded.items()]

@@ -1,9 +1,11 @@
 """Which backend runs an op."""
 
+import functools
 import importlib.util
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
 
 import torch
 
@@ -37,3 +39,8 @@ def backend_for(tensor: torch.Tensor) -> str:
     if _forced == "triton" and not HAS_TRITON:
         raise RuntimeError('the "triton" backend is forced, but Triton is not installed')
     return _forced
+
+
+@functools.cache
+def backend_module(name: str, backend: str) -> ModuleType:
+    return importlib.import_module(f"fastfm.{'kernels' if backend == 'triton' else 'fallback'}.{name}")

@@ -36,7 +36,10 @@ def from_entries(x: Lookup, route: Route, rows: Tensor, live: Tensor | None, gra
         rows, grad = rows.index_select(0, kept), grad.index_select(0, kept)
     indices = rows[None].split_with_sizes(counts, 1) if several else (rows[None],)
     values = grad.split_with_sizes(counts) if several else (grad,)
-    return [_coo(x.tables[slot], *parts) for slot, *parts in zip(route.tables, indices, values, strict=True)]
+    return [
+        _coo(x.tables[slot], index, value)
+        for slot, index, value in zip(route.tables, indices, values, strict=True)
+    ]
 
 
 def from_totals(x: Lookup, route: Route, totals: list[tuple[Tensor, Tensor]]) -> list[Tensor]:

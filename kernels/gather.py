@@ -69,7 +69,7 @@ def _weighted_row(
 
 @triton.jit
 def find_row(x: Source, entry: tl.tensor, field: tl.tensor, known: tl.tensor, live: tl.tensor) -> tuple:
-    """The table row of `ids.flatten()[entry]`, and whether there is one: not for padding, or outside the table.
+    """The table row of `ids.flatten()[entry]`, and whether it is in the table and is no padding.
 
     An id that strays into another field's rows is harmless here, and `check_ids` reports it.
     """

@@ -46,7 +46,7 @@ def backward(
         values = None if entries.weight is None else route.pick(entries.weight).take(runs.order)
         by_sample = runs._replace(order=runs.order // fields)
         scales = part(scale, samples)
-        slopes = by_sample.sum(scales, values) if of_linear is not None or values is None else None
+        slopes = by_sample.sum(scales, values)
         if exact:
             totals = runs.sum(
                 route.pick(exact_others(read(x, samples)) * scales[:, None]).flatten(0, 1), values
@@ -56,7 +56,7 @@ def backward(
             totals = by_sample.sum(part(pushed, samples), values)
             totals.addcmul_(_stored(x, route, runs.rows), own, value=-1)
         of_x.add_totals(runs.rows, totals)
-        if of_linear is not None and slopes is not None:
+        if of_linear is not None:
             of_linear.add_totals(runs.rows, slopes)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fastfm.gather import Lookup
 from fastfm.layout import Layout, Options
+from fastfm.ops.guards import refuse_freed, refuse_second_derivative
 from fastfm.ops.operands import Gradient, Operand, Structure, new_gradients, unflatten, wishes
 from fastfm.planning import cached_layout
 from fastfm.scatter import RowGradients, split_dense
@@ -94,7 +95,7 @@ def register(op: "Op") -> Callable[..., Tensor]:
         tensors: list[Tensor], static: str, dtype: torch.dtype, backend: str, saving: bool
     ) -> list[Tensor]:
         operands, options = unpack(tensors, static)
-        op.refuse_freed(tensors, operands)
+        refuse_freed(tensors, operands, op.operands)
         return op.forward(operands, options, dtype, backend, saving)
 
     def fake_forward(
@@ -112,7 +113,7 @@ def register(op: "Op") -> Callable[..., Tensor]:
         needs: list[bool],
     ) -> list[Tensor]:
         operands, options = unpack(tensors, static)
-        op.refuse_freed(tensors, operands)
+        refuse_freed(tensors, operands, op.operands)
         return _buffers(op.backward(grad, outputs, operands, options, backend, needs))
 
     def fake_backward(
@@ -133,7 +134,7 @@ def register(op: "Op") -> Callable[..., Tensor]:
         ctx.save_for_backward(*tensors, output[0] if rereads else None, *output[1:])
 
     def differentiate(ctx: Any, grads: list[Tensor]) -> tuple:
-        op.refuse_second_derivative()
+        refuse_second_derivative()
         saved = list(ctx.saved_tensors)
         tensors, outputs = saved[: len(ctx.needs)], saved[len(ctx.needs) :]
         buffers = backward_op(grads[0], outputs, tensors, ctx.static, ctx.backend, ctx.needs)

@@ -7,10 +7,10 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from fastfm.backends import backend_for
+from fastfm.backends import backend_for, backend_module
 from fastfm.checks import check_float_tensor, sum_dtype
 from fastfm.fallback.optim import round_stochastically
-from fastfm.optim.gradients import backend_module, check_sparse, entries
+from fastfm.optim.gradients import check_sparse, entries
 from fastfm.optim.group import Group, check_warmed_up
 
 Params = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
@@ -168,7 +168,7 @@ class Optimizer(torch.optim.Optimizer):
         rows, values, table, *moments = entries(grad, param, *[state[name] for name in names])
         roundings = state["roundings"].add_(1) if param.dtype == torch.bfloat16 else None
         settings = group.settings(param.device if backend == "triton" else _CPU)
-        backend_module(backend).update(
+        backend_module("optim", backend).update(
             self.rule, table, rows, values, moments, state["step"], roundings, settings
         )
 

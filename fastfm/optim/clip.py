@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from fastfm.backends import backend_for
-from fastfm.optim.gradients import backend_module, check_sparse, entries
+from fastfm.backends import backend_for, backend_module
+from fastfm.optim.gradients import check_sparse, entries
 
 
 @torch.no_grad()
@@ -34,7 +34,7 @@ def clip_grad_norm_(
             check_sparse(param, grad)
             rows, values, table = entries(grad, param)
             sparse_values.append(values)
-            totals.append(backend_module(backend_for(param)).summed(table, rows, values))
+            totals.append(backend_module("optim", backend_for(param)).summed(table, rows, values))
     norm = torch.nn.utils.get_total_norm(
         [each for each in totals if each.numel()], norm_type, error_if_nonfinite
     )

@@ -1,4 +1,4 @@
-"""Opening a sparse gradient, and choosing the backend that applies it.
+"""Opening a sparse gradient for the backend that applies it.
 
 A backend is `fastfm.kernels.optim` or `fastfm.fallback.optim`, with
 
@@ -6,18 +6,10 @@ A backend is `fastfm.kernels.optim` or `fastfm.fallback.optim`, with
     update(rule, table, rows, values, moments, step, roundings, settings)
 """
 
-import functools
-import importlib
 import math
-from types import ModuleType
 
 import torch
 from torch import Tensor
-
-
-@functools.cache
-def backend_module(backend: str) -> ModuleType:
-    return importlib.import_module(f"fastfm.{'kernels' if backend == 'triton' else 'fallback'}.optim")
 
 
 def check_sparse(param: Tensor, grad: Tensor) -> None:

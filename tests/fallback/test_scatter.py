@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fastfm
-from fastfm import reference, scatter, sparse
+from fastfm import reference, scatter
 from fastfm.rows import EVERY_SAMPLE
 from tests.ops.cases import Kind, case, check
 
@@ -13,7 +13,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(sparse, "_can_drop", lambda rows: False)
+    monkeypatch.setattr("fastfm.sparse._can_drop", lambda rows: False)
 
 
 def leaves(count, *shape, dtype=torch.float32):

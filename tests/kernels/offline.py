@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 import fastfm
 from fastfm.kernels import launch
-from fastfm.ops.op import Op
+from fastfm.ops import guards
 from tests.kernels.cases import CASES
 
 TARGETS = {
@@ -62,7 +62,7 @@ def compile_case(name):
         built.setdefault(compiled.hash, (compiled, time.process_time() - started))
 
     launch.Kernel._launch_through_triton = compile_instead
-    Op._needs_dispatcher = lambda *_: False
+    guards.needs_dispatcher = lambda *_: False
     with fastfm.backend("triton"), torch.device("meta"):
         result = CASES[name]()
         if result is not None and result.requires_grad:
