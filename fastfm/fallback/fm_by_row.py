@@ -19,6 +19,8 @@ from fastfm.rows import Samples, part, read, resolve, sample_size, select_rows
 from fastfm.runs import runs_of
 from fastfm.scatter import RowGradients
 
+_SQUARABLE = 30  # a value beyond 2 to this power, or its inverse, could leave float32 once squared and summed
+
 
 def applies(of_x: RowGradients) -> bool:
     return of_x.sole_route is not None and not of_x.x.layout.has_bags
@@ -39,7 +41,10 @@ def backward(
         of_linear = None
     scale = read(grad).reshape(len(grad), -1)  # [B, 1], or [B, D]
     pushed, fields = scale * total, x.shape[1]
-    for samples, exact in _groups(x, pushed.sum(1).isfinite()):
+    sure = pushed.sum(1).isfinite()
+    if x.values is not None:
+        sure &= (read(x.values).frexp().exponent.abs() < _SQUARABLE).all(1)
+    for samples, exact in _groups(x, sure):
         entries = resolve(x, samples)
         rows, live = of_x.targets(route, entries.rows, entries.present)
         runs = runs_of(route.stacked(rows).flatten(), None if live is None else live.flatten())

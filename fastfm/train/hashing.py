@@ -48,7 +48,7 @@ def cell_keys(name: str, cells: np.ndarray) -> np.ndarray:
     if cells.dtype.kind == "f":
         easy = (np.floor(cells) == cells) & (np.abs(cells) < _exact_below(cells.dtype))
     else:
-        easy = cells < 2**63 if cells.dtype == np.uint64 else np.ones(len(cells), bool)
+        easy = cells < 2**63 if cells.dtype.kind == "u" else np.ones(len(cells), bool)
     keys[:-1][easy] = _integer_keys(cells[easy].astype(np.int64), seed)
     if not easy.all():
         keys[:-1][~easy] = _object_keys(cells[~easy], seed)

@@ -83,6 +83,15 @@ def test_fm_by_row_with_an_extreme_row(large, odd):
     torch.testing.assert_close(found[expected.isfinite()], expected[expected.isfinite()])
 
 
+@pytest.mark.parametrize("value", [1e20, 1e-24])
+def test_fm_by_row_with_values_whose_square_leaves_float32(large, value):
+    table, values = torch.rand(6, 4), torch.tensor([value, 1, 1]).expand(20, 3)
+    table[:2] /= value
+    x = fastfm.lookup(torch.randint(2, (20, 3)), table.requires_grad_(), field_sizes=[2] * 3, values=values)
+    found, expected = (torch.autograd.grad(ops.fm(x).sum(), table)[0] for ops in (fastfm, reference))
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=0)
+
+
 @pytest.mark.parametrize("sparse", [False, True])
 def test_fm_by_row_is_accurate_on_a_hot_row(sparse):
     """Equal terms round the same way each time, and the subtraction magnifies that tenfold here."""

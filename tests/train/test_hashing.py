@@ -232,6 +232,10 @@ def test_big_endian_columns(dtype):
     assert hashed(np.array([7, 300, 7], dtype)) == hashed([7, 300, 7])
 
 
+def test_big_endian_ids_past_int64():
+    assert hashed(np.array([2**63 + 5], ">u8")) == [as_documented("c", 2**63 + 5)]
+
+
 def test_an_integer_past_float64_is_an_infinite_quantity():
     column = pd.Series([10**400, -(10**400), 2**53 + 2], dtype=object)
     assert cells.as_numbers(column).tolist() == [np.inf, -np.inf, 2.0**53 + 2]
