@@ -4,6 +4,7 @@ Tensors are indexed `[b, C, ...]`, by sample and then by column of `ids`, howeve
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -123,13 +124,23 @@ def select_rows(table: Tensor, rows: Tensor) -> Tensor:
     return picked.view(*rows.shape, *(table.shape[1:] or (1,)))
 
 
+def _gather_partners(tables: Sequence[Tensor], rows: Tensor, out: Tensor | None) -> Tensor:
+    if not rows.is_cpu or torch.compiler.is_compiling():
+        rows = rows.contiguous()
+        return torch.stack([select_rows(table, rows) for table in tables], 2, out=out)
+    # Each short row costs as much as a long one, so those of the distinct ids are joined first.
+    distinct, places = rows.unique(return_inverse=True)
+    joined = torch.stack([select_rows(table, distinct) for table in tables], 1)
+    stored = select_rows(joined, places)
+    return stored if out is None else out.copy_(stored)
+
+
 def _gather(x: Lookup, rows: Tensor, by_field: bool, out: Tensor | None = None) -> Tensor:
     layout, tables = x.layout, x.tables
     axis = 0 if by_field else 1  # of the columns
     rows = rows.t() if by_field else rows
     if layout.options.by_partner:
-        rows = rows.contiguous()
-        stored = torch.stack([select_rows(table, rows) for table in tables], 2, out=out)
+        stored = _gather_partners(tables, rows, out)
     elif len(tables) > 1:
         runs = rows.split_with_sizes([field.width for field in layout.fields], axis)
         parts = [

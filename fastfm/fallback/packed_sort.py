@@ -111,10 +111,27 @@ def _best_by_scanning(ranks: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray
     return best.reshape(*ranks.shape[:-1], k), positions.reshape(*ranks.shape[:-1], k)
 
 
+def _select_by_threshold(x: np.ndarray, values: np.ndarray, positions: np.ndarray | None) -> bool:
+    """In order of position: all that reaches the kth largest. False if a tie or a NaN leaves that unclear."""
+    length, k = x.shape[-1], values.shape[-1]
+    columns = np.ascontiguousarray(x)
+    ordered = np.sort(columns)
+    threshold = ordered[..., length - k, None]
+    if np.isnan(ordered[..., -1]).any() or (k < length and (ordered[..., -k - 1, None] == threshold).any()):
+        return False
+    chosen = np.flatnonzero(columns >= threshold).reshape(values.shape)
+    values[...] = columns.take(chosen)
+    if positions is not None:
+        positions[...] = chosen - np.arange(0, x.size, length).reshape(threshold.shape)
+    return True
+
+
 def _select(
     by_position: bool, x: np.ndarray, values: np.ndarray, positions: np.ndarray | None = None
 ) -> None:
     length, k = x.shape[-1], values.shape[-1]
+    if by_position and 16 < length < _SHORT and _select_by_threshold(x, values, positions):
+        return
     ranks = ~_flip(x.view(np.int32).copy(order="K"))
     # By their bits, -0.0 would rank after 0.0, and NaNs by sign and payload.
     plain = (

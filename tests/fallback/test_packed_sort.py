@@ -12,6 +12,7 @@ from fastfm.fallback import packed_sort
 # [outer, length, inner] and k
 METHODS = {
     "sort": ((7, 39, 16), 19),
+    "all": ((2, 20, 3), 20),
     "partition": ((3, 300, 2), 40),
     "minima": ((2, 19, 300), 4),
     "short-minima": ((2, 4, 300), 4),
@@ -24,6 +25,7 @@ NUMBERS = {
     "ties": lambda shape: drawn([-math.inf, -3e38, -1, -TINY, 0.0, TINY, 1, 3e38, math.inf], shape),
     "zeros": lambda shape: drawn([-0.0, 0.0, -TINY], shape),
     "nan": lambda shape: drawn([math.nan, -math.nan, math.inf, *range(50)], shape),
+    "one-nan": lambda shape: torch.randn(shape).index_fill_(1, torch.tensor(1), math.nan),
     "masked": lambda shape: torch.full(shape, -math.inf),
 }
 
