@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
 import fastfm
+from fastfm.distributed import sparse_allreduce_hook
 from fastfm.optim import Adam
 from fastfm.selfcheck.planted import planted_clicks
 
@@ -31,6 +32,8 @@ def train(engine, device):
         fully_shard(model, mesh=distributed.init_device_mesh(device.type, (processes,)))
     else:
         model = DistributedDataParallel(model)
+    if sparse:
+        model.register_comm_hook(None, sparse_allreduce_hook)
     optimizer = Adam(model.parameters(), lr=0.02)
 
     for batch, targets in zip(ids.split(BATCH), labels.split(BATCH), strict=True):
@@ -46,8 +49,7 @@ def main(engine):
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
     if on_gpu:
         torch.cuda.set_device(device)
-    # NCCL sums no sparse tensors.
-    distributed.init_process_group("nccl" if on_gpu and engine != "ddp-sparse" else "gloo")
+    distributed.init_process_group("nccl" if on_gpu else "gloo")
     loss = train(engine, device)  # the model ends there: over gloo, one that outlives the group can deadlock
     distributed.all_reduce(loss)
     if distributed.get_rank() == 0:

@@ -21,6 +21,7 @@ from torch.testing import assert_close
 
 import fastfm
 from fastfm import optim
+from fastfm.distributed import sparse_allreduce_hook
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "torchrun_fm.py"
 SIZES = (7, 3, 21, 6)  # an odd number of rows, so that shards differ
@@ -45,7 +46,7 @@ def train(engine, sparse, rule, device="cpu", dtype=None):
     model = fastfm.nn.FactorizationMachine(SIZES, 8, sparse=sparse, padding_idx=-1, std=0.3, dtype=dtype)
     model.to(device)
     if engine == "ddp":
-        model = DistributedDataParallel(model)
+        model = replicated(model, sparse)
     elif engine == "fsdp":
         shard(model)
     optimizer, norms = getattr(optim, rule)(model.parameters(), lr=0.05), []
@@ -57,6 +58,29 @@ def train(engine, sparse, rule, device="cpu", dtype=None):
         optimizer.load_state_dict(optimizer.state_dict())
     tensors = [*model.parameters(), *norms]
     return [(each.full_tensor() if engine == "fsdp" else each).detach().cpu() for each in tensors]
+
+
+def replicated(model, sparse):
+    model = DistributedDataParallel(model)
+    if sparse:
+        model.register_comm_hook(None, sparse_allreduce_hook)
+    return model
+
+
+def gradients_with_padding():
+    """Of a large batch whose first half, and then all of which, is padding. Two passes accumulate."""
+    torch.manual_seed(0)
+    model = fastfm.nn.FactorizationMachine(SIZES, 8, sparse=True, padding_idx=-1, std=0.3)
+    ids, found = torch.randint(3, (8192, len(SIZES))), []
+    wrapped = replicated(model, True) if distributed.is_initialized() else model
+    for padded in (len(ids) // 2, len(ids)):
+        ids[:padded] = -1
+        model.zero_grad()
+        for _ in range(2):
+            wrapped(ids.chunk(2)[distributed.get_rank()] if wrapped is not model else ids).mean().backward()
+        assert model.embedding.weight.grad.is_sparse
+        found.append([parameter.grad.to_dense() for parameter in model.parameters()])
+    return found
 
 
 def shard(module):
@@ -134,6 +158,7 @@ def work(job):
         return {case: train(*case, device="cuda") for case in DDP_CASES}
     results = {case: train(*case) for case in DDP_CASES + FSDP_CASES}
     results["bfloat16"] = [train("ddp", sparse, "Adam", dtype=torch.bfloat16) for sparse in (False, True)]
+    results["padding"] = gradients_with_padding()
     return results | {"error": error_from_sharding_the_embedding_alone()}
 
 
@@ -160,6 +185,7 @@ def test_ddp_and_fsdp(tmp_path):
     ranks = in_two_processes("cpu", tmp_path)
     assert_match_one_process(ranks, DDP_CASES + FSDP_CASES)
     assert_close(ranks[0]["bfloat16"], ranks[1]["bfloat16"], rtol=0, atol=0)  # replicas round alike
+    assert_close([rank["padding"] for rank in ranks], [gradients_with_padding()] * 2)
     assert "shard the module that holds both the lookup and the op" in ranks[0]["error"]
 
 
