@@ -99,5 +99,5 @@ def flat(per_entry: Tensor, by_entry: bool) -> Tensor:
 
 
 def with_rows_of(table: Tensor, grad: Tensor) -> Tensor:
-    """A `[V]` table's rows travel as `[1]`."""
+    """A `[V]` table's rows travel as `[1]`, and may share a buffer with a `[V, 1]` table's."""
     return grad if grad.ndim == table.ndim else grad.view(grad.shape[0], *table.shape[1:])

@@ -25,9 +25,8 @@ def split_dense(x: Lookup, wanted: Sequence[bool], buffer: Tensor) -> list[Tenso
     if route.tables:
         buffer = buffer if buffer.dtype == x.dtype else buffer.to(x.dtype)
         parts = buffer.split_with_sizes(route.lengths) if len(wanted) > 1 else (buffer,)
-        shapes, axes = x.layout.table_shapes, buffer.ndim
         for slot in route.tables:
-            gradients[slot] = parts[slot] if len(shapes[slot]) == axes else parts[slot].view(shapes[slot])
+            gradients[slot] = with_rows_of(x.tables[slot], parts[slot])
     return gradients
 
 

@@ -15,8 +15,6 @@ from fastfm.pieces import pieces
 from fastfm.rows import EVERY_SAMPLE, part, read, sample_size
 from fastfm.scatter import deliver
 
-_LARGER_PIECES = 2  # on the CPU: matrix products and the sorting threads both gain by them
-
 
 def _image(x: Source, samples: slice) -> Tensor:
     rows = read(x, samples, by_field=True)
@@ -25,7 +23,7 @@ def _image(x: Source, samples: slice) -> Tensor:
 
 def _pieces(x: Source, weight: Tensor, options: ConvOptions) -> Iterator[slice]:
     size = max(sample_size(x), weight.shape[0] * options.length * x.shape[-1])
-    return pieces(x.shape[0], size // (_LARGER_PIECES if weight.is_cpu else 1), weight.device)
+    return pieces(x.shape[0], size, weight.device, cpu_scale=2)  # for the products and the sort's threads
 
 
 def evaluate(x: Tensor, weight: Tensor, bias: Tensor | None, options: ConvOptions) -> Tensor:

@@ -12,7 +12,7 @@ from fastfm.scatter import RowGradients
 
 def _pieces(x: Lookup) -> Iterator[slice]:
     """Larger than usual on the CPU: no row is used twice, and each piece costs a call per table."""
-    return pieces(x.shape[0], sample_size(x) // (4 if x.ids.is_cpu else 1), x.device)
+    return pieces(x.shape[0], sample_size(x), x.device, cpu_scale=4)
 
 
 def evaluate(x: Tensor, options: tuple) -> Tensor:

@@ -17,7 +17,7 @@ def evaluate(x: Tensor, options: PoolOptions) -> Tensor:
 def forward(outputs: Sequence[Tensor], x: Tensor, options: PoolOptions) -> None:
     values, *saved = outputs
     # The CPU's selection divides a piece further by itself.
-    for samples in pieces(x.shape[0], sample_size(x) // (8 if x.is_cpu else 1), x.device):
+    for samples in pieces(x.shape[0], sample_size(x), x.device, cpu_scale=8):
         positions = part(saved[0], samples) if saved else None
         select(part(x, samples), part(values, samples), positions, options.by_position)
 

@@ -69,7 +69,7 @@ def canonical_all(cells: np.ndarray) -> tuple[list[Any], list[int]]:
         values: list[Any] = list(map(str.strip, cells, repeat(BLANKS)))
     except TypeError:  # not all are strings
         return list(map(canonical, cells)), list(range(len(cells)))
-    others = list(range(len(values))) if len(values) <= 1 else _perhaps_not_text(values)
+    others = [0] if len(values) == 1 else _perhaps_not_text(values)  # sifting one cell only costs time
     for at in others:
         values[at] = canonical(values[at])
     return values, others
