@@ -8,8 +8,8 @@ import timeit
 import torch
 
 import fastfm
-from fastfm import rows
-from fastfm.kernels import launch, selection
+from fastfm.kernels.gpu import launch, selection
+from fastfm.lookups import reading
 
 FIELDS, DIM, BATCH = 39, 16, 8
 
@@ -21,7 +21,7 @@ def stub_the_device():
     launch.Kernel._launch_through_triton = remember
     torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream = lambda: -1, lambda device: 0
     selection._has_fast_doubles = lambda: True
-    rows.check_ids = lambda x: None  # on a GPU the kernels do this
+    reading.check_ids = lambda x: None  # on a GPU the kernels do this
 
 
 def both_passes(forward, leaves):

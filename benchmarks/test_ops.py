@@ -12,7 +12,7 @@ from benchmarks.floor import floor_seconds
 from benchmarks.harness import rotating
 from benchmarks.verdict import NAIVE, OUR_ZEROING, OURS, ZEROING
 from benchmarks.workloads import CCPM_WIDE, EXTREME_IDS, ON_GPU, UNTUNED, WORKLOADS
-from fastfm.scatter import zeroed_rows
+from fastfm.gradients.tables import zeroed_rows
 from fastfm.selfcheck.trial import Trial, exact_convolutions
 
 BY_NAME = {**WORKLOADS, **EXTREME_IDS, **UNTUNED, CCPM_WIDE.name: CCPM_WIDE}

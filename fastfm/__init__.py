@@ -4,9 +4,9 @@ import importlib
 from types import ModuleType
 
 from fastfm import models, nn, optim, reference
-from fastfm.backends import backend
-from fastfm.gather import Lookup, lookup
+from fastfm.dispatch.backends import backend
 from fastfm.integrations import fuse
+from fastfm.lookups.lookup import Lookup, lookup
 from fastfm.ops.conv_topk import conv_topk
 from fastfm.ops.ffm import ffm
 from fastfm.ops.fm import bi_interaction, fm

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 
 import fastfm
-from fastfm.backends import backend_for
+from fastfm.dispatch.backends import backend_for
 from fastfm.selfcheck.learning import held_out_auc, small_models
 from fastfm.selfcheck.machine import device_name, versions
 from fastfm.selfcheck.planted import planted_clicks

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastfm.gather import Lookup, Source, Tables, first_order, lookup
-from fastfm.layout import NO_PADDING
+from fastfm.lookups.layout import NO_PADDING
+from fastfm.lookups.lookup import Embeddings, Lookup, Tables, first_order, lookup
 from fastfm.ops.kmax_pool import check_selection, kmax_schedule
 
 __all__ = [
@@ -27,7 +27,7 @@ __all__ = [
 ]
 
 
-def dense(x: Source) -> Tensor:
+def dense(x: Embeddings) -> Tensor:
     """The embeddings of a lookup. Table gradients are always dense here."""
     if not isinstance(x, Lookup):
         return x
@@ -66,7 +66,7 @@ def dense(x: Source) -> Tensor:
     return embedded.reshape(x.shape)
 
 
-def _with_first_order(result: Tensor, x: Source, linear: Tables | Lookup | None) -> Tensor:
+def _with_first_order(result: Tensor, x: Embeddings, linear: Tables | Lookup | None) -> Tensor:
     weights = first_order(x, linear)
     return result if weights is None else result + dense(weights).sum((1, 2)).to(result.dtype)
 
@@ -81,16 +81,16 @@ def _masked_sum(products: Tensor) -> Tensor:
     return torch.where(above_diagonal[:, :, None], products, 0).sum((1, 2))
 
 
-def bi_interaction(x: Source) -> Tensor:
+def bi_interaction(x: Embeddings) -> Tensor:
     return _masked_sum(_products(dense(x)))
 
 
-def fm(x: Source, linear: Tables | Lookup | None = None) -> Tensor:
+def fm(x: Embeddings, linear: Tables | Lookup | None = None) -> Tensor:
     return _with_first_order(bi_interaction(x).sum(1), x, linear)
 
 
 def pairwise_dot(
-    x: Source, *, first: Tensor | None = None, order: str = "triu", diagonal: bool = False
+    x: Embeddings, *, first: Tensor | None = None, order: str = "triu", diagonal: bool = False
 ) -> Tensor:
     embedded = dense(x) if first is None else torch.cat([first[:, None], dense(x)], 1)
     fields = embedded.shape[1]
@@ -99,11 +99,11 @@ def pairwise_dot(
     return _products(embedded).sum(3)[:, i, j]
 
 
-def fwfm(x: Source, pair_weight: Tensor, linear: Tables | Lookup | None = None) -> Tensor:
+def fwfm(x: Embeddings, pair_weight: Tensor, linear: Tables | Lookup | None = None) -> Tensor:
     return _with_first_order(pairwise_dot(x) @ pair_weight, x, linear)
 
 
-def ffm(x: Source, linear: Tables | Lookup | None = None, *, reduce: str = "all") -> Tensor:
+def ffm(x: Embeddings, linear: Tables | Lookup | None = None, *, reduce: str = "all") -> Tensor:
     embedded = dense(x)
     fields = embedded.shape[1]
     if embedded.ndim == 3:
@@ -115,7 +115,7 @@ def ffm(x: Source, linear: Tables | Lookup | None = None, *, reduce: str = "all"
     return {"pair": products.sum(3), "none": products}[reduce][:, i, j]
 
 
-def kmax_pool(x: Source, k: int, dim: int, *, order: str = "value") -> Tensor:
+def kmax_pool(x: Embeddings, k: int, dim: int, *, order: str = "value") -> Tensor:
     x = dense(x)
     k, by_position = check_selection(k, x.shape[dim], order)
     # On a GPU, sort orders floats by their bits: make both zeros, and all NaNs, the same.
@@ -125,7 +125,7 @@ def kmax_pool(x: Source, k: int, dim: int, *, order: str = "value") -> Tensor:
 
 
 def conv_topk(
-    x: Source,
+    x: Embeddings,
     weight: Tensor,
     bias: Tensor | None = None,
     *,

@@ -1,1 +1,1 @@
-"""The Triton backend. Each op module mirrors its twin in `fastfm.fallback`."""
+"""The compiled backends: Triton in `gpu`, Numba in `cpu`, and what they share."""

@@ -6,22 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastfm.convolution import convolve, convolve_backward
+from fastfm.common.options import ConvOptions
+from fastfm.common.pieces import pieces
 from fastfm.fallback import windows
 from fastfm.fallback.selection import select, top_values, unselect
-from fastfm.gather import Source
-from fastfm.options import ConvOptions
-from fastfm.pieces import pieces
-from fastfm.rows import EVERY_SAMPLE, part, read, sample_size
-from fastfm.scatter import deliver
+from fastfm.gradients.tables import deliver
+from fastfm.kernels.convolution import convolve, convolve_backward
+from fastfm.lookups.lookup import Embeddings
+from fastfm.lookups.reading import EVERY_SAMPLE, part, read, sample_size
 
 
-def _image(x: Source, samples: slice) -> Tensor:
+def _image(x: Embeddings, samples: slice) -> Tensor:
     rows = read(x, samples, by_field=True)
     return rows[:, None] if rows.ndim == 3 else rows
 
 
-def _pieces(x: Source, weight: Tensor, options: ConvOptions) -> Iterator[slice]:
+def _pieces(x: Embeddings, weight: Tensor, options: ConvOptions) -> Iterator[slice]:
     size = max(sample_size(x), weight.shape[0] * options.length * x.shape[-1])
     return pieces(x.shape[0], size, weight.device, cpu_scale=2)  # for the products and the sort's threads
 
@@ -35,7 +35,7 @@ def evaluate(x: Tensor, weight: Tensor, bias: Tensor | None, options: ConvOption
 
 
 def forward(
-    outputs: Sequence[Tensor], x: Source, weight: Tensor, bias: Tensor | None, options: ConvOptions
+    outputs: Sequence[Tensor], x: Embeddings, weight: Tensor, bias: Tensor | None, options: ConvOptions
 ) -> None:
     weight, bias = read(weight), None if bias is None else read(bias)
     convolution = windows.convolve if windows.applies(weight, options) else convolve
@@ -55,7 +55,7 @@ def backward(
     grad: Tensor,
     outputs: Sequence[Tensor],
     gradients: Sequence[Any],
-    x: Source,
+    x: Embeddings,
     weight: Tensor,
     bias: Tensor | None,
     options: ConvOptions,

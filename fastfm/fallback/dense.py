@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from fastfm.gather import Lookup
-from fastfm.pieces import pieces
-from fastfm.rows import part, read_into, sample_size
-from fastfm.scatter import RowGradients
+from fastfm.common.pieces import pieces
+from fastfm.gradients.tables import TableGradients
+from fastfm.lookups.lookup import Lookup
+from fastfm.lookups.reading import part, read_into, sample_size
 
 
 def _pieces(x: Lookup) -> Iterator[slice]:
@@ -25,7 +25,7 @@ def forward(outputs: Sequence[Tensor], x: Lookup, options: tuple) -> None:
 
 
 def backward(
-    grad: Tensor, outputs: Sequence[Tensor], gradients: Sequence[RowGradients], x: Lookup, options: tuple
+    grad: Tensor, outputs: Sequence[Tensor], gradients: Sequence[TableGradients], x: Lookup, options: tuple
 ) -> None:
     for samples in _pieces(x):
         gradients[0].add(samples, part(grad, samples), borrowed=True)

@@ -5,16 +5,16 @@ from typing import Any
 
 from torch import Tensor
 
+from fastfm.common.options import FFMOptions
+from fastfm.common.pieces import pieces
 from fastfm.fallback.linear import first_order_backward, with_first_order
 from fastfm.fallback.pairs import pairs_of, pick, symmetric
-from fastfm.gather import Lookup, Source
-from fastfm.options import FFMOptions
-from fastfm.pieces import pieces
-from fastfm.rows import EVERY_SAMPLE, part, read, sample_size, spread
-from fastfm.scatter import deliver
+from fastfm.gradients.tables import deliver
+from fastfm.lookups.lookup import Embeddings, Lookup
+from fastfm.lookups.reading import EVERY_SAMPLE, part, read, sample_size, spread
 
 
-def _cells(x: Source, samples: slice) -> Tensor:
+def _cells(x: Embeddings, samples: slice) -> Tensor:
     """`[b, F * F, D]`."""
     rows = read(x, samples)
     fields = rows.shape[1]
@@ -22,7 +22,9 @@ def _cells(x: Source, samples: slice) -> Tensor:
     return rows.reshape(rows.shape[0], fields * fields, dim)
 
 
-def evaluate(x: Source, linear: Source | None, options: FFMOptions, samples: slice = EVERY_SAMPLE) -> Tensor:
+def evaluate(
+    x: Embeddings, linear: Embeddings | None, options: FFMOptions, samples: slice = EVERY_SAMPLE
+) -> Tensor:
     cells, pairs = _cells(x, samples), pairs_of(x.shape[1], x.device)
     products = pick(cells, pairs.cells) * pick(cells, pairs.mirrored)
     if options.reduce == "all":
@@ -30,7 +32,7 @@ def evaluate(x: Source, linear: Source | None, options: FFMOptions, samples: sli
     return products.sum(2) if options.reduce == "pair" else products
 
 
-def forward(outputs: Sequence[Tensor], x: Source, linear: Lookup | None, options: FFMOptions) -> None:
+def forward(outputs: Sequence[Tensor], x: Embeddings, linear: Lookup | None, options: FFMOptions) -> None:
     for samples in pieces(x.shape[0], sample_size(x), x.device):
         part(outputs[0], samples).copy_(evaluate(x, linear, options, samples))
 
@@ -39,7 +41,7 @@ def backward(
     grad: Tensor,
     outputs: Sequence[Tensor],
     gradients: Sequence[Any],
-    x: Source,
+    x: Embeddings,
     linear: Lookup | None,
     options: FFMOptions,
 ) -> None:

@@ -15,15 +15,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastfm.checks import sum_dtype
+from fastfm.common.checks import sum_dtype
+from fastfm.common.options import FMOptions
+from fastfm.common.pieces import pieces
 from fastfm.fallback import fm_by_row
 from fastfm.fallback.linear import first_order_backward, with_first_order
 from fastfm.fallback.precision import has_exact_cpu_matmul
-from fastfm.gather import Lookup, Source
-from fastfm.options import FMOptions
-from fastfm.pieces import pieces
-from fastfm.rows import part, read, sample_size
-from fastfm.scatter import RowGradients
+from fastfm.gradients.tables import TableGradients
+from fastfm.lookups.lookup import Embeddings, Lookup
+from fastfm.lookups.reading import part, read, sample_size
 
 _MOST_CANCELLED = 8  # the usual form may lose three bits
 _FEW_FIELDS = 64  # up to here a product with an F x F mask beats a running sum
@@ -68,12 +68,12 @@ def _exact_others(rows: Tensor) -> Tensor:
     return padded[:, :-2].cumsum(1) + padded[:, 2:].flip(1).cumsum(1).flip(1)
 
 
-def _tries_usual_form(x: Source) -> bool:
+def _tries_usual_form(x: Embeddings) -> bool:
     """Picking out samples would make any other device wait."""
     return math.prod(x.shape) > _SMALL and x.device.type == "cpu"
 
 
-def _checked_pairs(x: Source, total: Tensor) -> Tensor:
+def _checked_pairs(x: Embeddings, total: Tensor) -> Tensor:
     """`[B, D]`. `total` gets the sum over fields."""
     squares = torch.empty_like(total)
     for samples in pieces(len(total), sample_size(x), x.device):
@@ -91,7 +91,7 @@ def _checked_pairs(x: Source, total: Tensor) -> Tensor:
     return pairs
 
 
-def forward(outputs: Sequence[Tensor], x: Source, linear: Lookup | None, options: FMOptions) -> None:
+def forward(outputs: Sequence[Tensor], x: Embeddings, linear: Lookup | None, options: FMOptions) -> None:
     out, *saved = outputs
     if _tries_usual_form(x):
         total = saved[0] if saved else out.new_empty(len(out), x.shape[2], dtype=sum_dtype(x.dtype))
@@ -108,13 +108,13 @@ def backward(
     grad: Tensor,
     outputs: Sequence[Tensor],
     gradients: Sequence[Any],
-    x: Source,
+    x: Embeddings,
     linear: Lookup | None,
     options: FMOptions,
 ) -> None:
     of_x, of_linear = gradients
     usual = _tries_usual_form(x)
-    if usual and isinstance(of_x, RowGradients) and fm_by_row.applies(of_x):
+    if usual and isinstance(of_x, TableGradients) and fm_by_row.applies(of_x):
         fm_by_row.backward(grad, outputs[1], of_x, of_linear, _exact_others)
         return
     first_order_backward(grad, of_linear)
@@ -133,7 +133,7 @@ def backward(
         else:
             others = _exact_others(rows)
         scale = read(grad, samples).contiguous()  # so that the product runs along whole fields
-        if isinstance(of_x, RowGradients):
+        if isinstance(of_x, TableGradients):
             of_x.add(samples, others.mul_(scale))
         else:
             torch.mul(others, scale, out=part(of_x, samples))

@@ -11,26 +11,26 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from fastfm.common.pieces import pieces
 from fastfm.fallback.linear import first_order_backward
-from fastfm.gather import Lookup
-from fastfm.pieces import pieces
-from fastfm.routes import Route
-from fastfm.rows import Samples, part, read, resolve, sample_size, select_rows
-from fastfm.runs import runs_of
-from fastfm.scatter import RowGradients
+from fastfm.gradients.groups import Route
+from fastfm.gradients.runs import runs_of
+from fastfm.gradients.tables import TableGradients
+from fastfm.lookups.lookup import Lookup
+from fastfm.lookups.reading import Samples, part, read, resolve, sample_size, select_rows
 
 _SQUARABLE = 30  # a value beyond 2 to this power, or its inverse, could leave float32 once squared and summed
 
 
-def applies(of_x: RowGradients) -> bool:
+def applies(of_x: TableGradients) -> bool:
     return of_x.sole_route is not None and not of_x.x.layout.has_bags
 
 
 def backward(
     grad: Tensor,
     total: Tensor,
-    of_x: RowGradients,
-    of_linear: RowGradients | None,
+    of_x: TableGradients,
+    of_linear: TableGradients | None,
     exact_others: Callable[[Tensor], Tensor],
 ) -> None:
     """Samples whose `total` is not finite go through `exact_others`, which subtracts nothing."""

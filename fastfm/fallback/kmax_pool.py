@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from fastfm.common.options import PoolOptions
+from fastfm.common.pieces import pieces
 from fastfm.fallback.selection import select, top_values, unselect
-from fastfm.options import PoolOptions
-from fastfm.pieces import pieces
-from fastfm.rows import part, sample_size
+from fastfm.lookups.reading import part, sample_size
 
 
 def evaluate(x: Tensor, options: PoolOptions) -> Tensor:

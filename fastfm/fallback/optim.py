@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from fastfm.checks import sum_dtype
-from fastfm.runs import runs_of
+from fastfm.common.checks import sum_dtype
+from fastfm.gradients.runs import runs_of
 
 _PIECE = 1 << 16  # elements updated at a time on the CPU, so that the temporaries stay in cache
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastfm.constants import index_tables
+from fastfm.common.device_cache import index_tables
 
 _WHOLE = {8: torch.int64, 16: torch.complex128}  # by bytes
 

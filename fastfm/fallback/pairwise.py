@@ -10,26 +10,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastfm.common.options import PairwiseOptions
+from fastfm.common.pieces import pieces
 from fastfm.fallback.linear import first_order_backward, with_first_order
 from fastfm.fallback.pairs import pairs_of, pick, symmetric
-from fastfm.gather import Lookup, Source
-from fastfm.options import PairwiseOptions
-from fastfm.pieces import pieces
-from fastfm.rows import EVERY_SAMPLE, part, read, sample_size
-from fastfm.scatter import deliver
+from fastfm.gradients.tables import deliver
+from fastfm.lookups.lookup import Embeddings, Lookup
+from fastfm.lookups.reading import EVERY_SAMPLE, part, read, sample_size
 
 
-def _rows(x: Source, first: Tensor | None, samples: slice) -> Tensor:
+def _rows(x: Embeddings, first: Tensor | None, samples: slice) -> Tensor:
     rows = read(x, samples)
     return rows if first is None else torch.cat([read(first, samples)[:, None], rows], 1)
 
 
-def _by_field(x: Source, samples: slice) -> Tensor:
+def _by_field(x: Embeddings, samples: slice) -> Tensor:
     """`[F, b, D]`, contiguous."""
     return read(x, samples, by_field=True).transpose(0, 1).contiguous()
 
 
-def _pieces(x: Source, listed: bool) -> Iterator[slice]:
+def _pieces(x: Embeddings, listed: bool) -> Iterator[slice]:
     batch, fields, _ = x.shape
     return pieces(batch, max(sample_size(x), listed * fields**2 // 2), x.device)
 
@@ -57,7 +57,7 @@ def _mixing(pair_weight: Tensor, fields: int) -> Tensor:
 
 def forward(
     outputs: Sequence[Tensor],
-    x: Source,
+    x: Embeddings,
     first: Tensor | None,
     pair_weight: Tensor | None,
     linear: Lookup | None,
@@ -78,7 +78,7 @@ def backward(
     grad: Tensor,
     outputs: Sequence[Tensor],
     gradients: Sequence[Any],
-    x: Source,
+    x: Embeddings,
     first: Tensor | None,
     pair_weight: Tensor | None,
     linear: Lookup | None,
@@ -101,7 +101,7 @@ def backward(
 
 
 def _weighted_backward(
-    grad: Tensor, of_x: Any, of_weight: Tensor | None, x: Source, pair_weight: Tensor
+    grad: Tensor, of_x: Any, of_weight: Tensor | None, x: Embeddings, pair_weight: Tensor
 ) -> None:
     if of_x is None and of_weight is None:
         return

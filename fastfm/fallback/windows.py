@@ -3,15 +3,15 @@
 With an image laid out as `[H, C_in, b * D]`, the rows under the filter at one position are one matrix,
 `[height * C_in, b * D]`, and the next position's begins a row further on. Nothing is unfolded, and unlike in
 a banded product no value meets a zero that could turn an infinity into NaN. It takes a stride and a
-dilation of 1; `fastfm.convolution` does the rest.
+dilation of 1; `fastfm.kernels.convolution` does the rest.
 """
 
 import torch
 from torch import Tensor
 
+from fastfm.common.options import ConvOptions
 from fastfm.fallback.precision import has_exact_cpu_matmul
 from fastfm.fallback.selection import unselect
-from fastfm.options import ConvOptions
 
 
 def applies(weight: Tensor, options: ConvOptions) -> bool:

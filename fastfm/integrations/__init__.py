@@ -2,8 +2,8 @@
 
 from torch import nn
 
-from fastfm.checks import describe
-from fastfm.integrations import convolution, deepctr, fuxictr, rechub, torchfm, torchrec  # noqa: F401
+from fastfm.common.checks import describe
+from fastfm.integrations import ccpm, deepctr, fuxictr, rechub, torchfm, torchrec  # noqa: F401
 from fastfm.integrations.report import Entry, Report
 from fastfm.integrations.rules import alteration, fused_class, is_fused, original_class, rules_for
 

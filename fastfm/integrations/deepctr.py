@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastfm.checks import sum_dtype
-from fastfm.gather import lookup
-from fastfm.integrations.convolution import DEEPCTR_POOL
+from fastfm.common.checks import sum_dtype
+from fastfm.integrations.ccpm import DEEPCTR_POOL
 from fastfm.integrations.rules import is_plain, replaces
 from fastfm.integrations.shared import Bag, gather_fields, pair_dots, pair_sum, tables_obstacle
+from fastfm.lookups.lookup import lookup
 from fastfm.ops.kmax_pool import kmax_pool
 
 LAYERS = "deepctr_torch.layers.interaction"

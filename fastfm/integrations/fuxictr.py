@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastfm.integrations.convolution import FUXICTR_POOL
+from fastfm.integrations.ccpm import FUXICTR_POOL
 from fastfm.integrations.rules import is_plain, leaves, replaces
 from fastfm.integrations.shared import Bag, gather_fields, pair_sum, row_type, table_obstacle
 from fastfm.ops.kmax_pool import kmax_pool

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastfm.checks import is_autocasting
-from fastfm.gather import Lookup, Table, lookup
+from fastfm.common.checks import is_autocasting
 from fastfm.integrations.rules import is_intercepted
+from fastfm.lookups.lookup import Lookup, Table, lookup
 from fastfm.ops.fm import bi_interaction, fm
 from fastfm.ops.pairwise import pairwise_dot
 

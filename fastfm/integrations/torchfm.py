@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastfm.gather import Lookup, lookup
 from fastfm.integrations.rules import can_bypass, replaces
 from fastfm.integrations.shared import pair_dots, pair_sum, tables_obstacle
+from fastfm.lookups.lookup import Lookup, lookup
 from fastfm.ops.ffm import ffm
 from fastfm.ops.fm import fm
 

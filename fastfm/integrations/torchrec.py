@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastfm.checks import autocast_dtype
-from fastfm.gather import lookup
+from fastfm.common.checks import autocast_dtype
 from fastfm.integrations.rules import is_plain, leaves, replaces
 from fastfm.integrations.shared import tables_obstacle
+from fastfm.lookups.lookup import lookup
 from fastfm.ops.pairwise import pairwise_dot
 
 leaves(

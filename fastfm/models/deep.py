@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastfm.checks import as_int
-from fastfm.gather import Lookup, first_order
+from fastfm.common.checks import as_int
+from fastfm.lookups.lookup import Lookup, first_order
 from fastfm.models.shallow import FM
 from fastfm.nn import CCPMStack, FieldEmbedding
 from fastfm.ops.fm import bi_interaction, fm

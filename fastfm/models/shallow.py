@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fastfm.checks import as_int
+from fastfm.common.checks import as_int
 from fastfm.nn import FactorizationMachine
 from fastfm.ops.ffm import ffm
 from fastfm.ops.pairwise import fwfm

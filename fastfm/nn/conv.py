@@ -6,8 +6,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastfm.checks import as_int, check_choice
-from fastfm.gather import Source
+from fastfm.common.checks import as_int, check_choice
+from fastfm.lookups.lookup import Embeddings
 from fastfm.ops.conv_topk import ACTIVATIONS, conv_padding, conv_topk
 from fastfm.ops.kmax_pool import check_selection, kmax_pool, kmax_schedule
 
@@ -41,7 +41,7 @@ class KMaxPooling(nn.Module):
         super().__init__()
         self.k, self.dim, self.order = k, dim, order
 
-    def forward(self, x: Source) -> Tensor:
+    def forward(self, x: Embeddings) -> Tensor:
         return kmax_pool(x, self.k, self.dim, order=self.order)
 
     def extra_repr(self) -> str:
@@ -81,7 +81,7 @@ class ConvTopK(nn.Module):
     def reset_parameters(self) -> None:
         nn.Conv2d.reset_parameters(self)  # type: ignore[arg-type]
 
-    def forward(self, x: Source) -> Tensor:
+    def forward(self, x: Embeddings) -> Tensor:
         return conv_topk(x, self.weight, self.bias, **self.options)
 
     def extra_repr(self) -> str:
@@ -139,7 +139,7 @@ class CCPMStack(nn.Module):
             )
             size, before = keep, filters
 
-    def forward(self, x: Source) -> Tensor:
+    def forward(self, x: Embeddings) -> Tensor:
         if x.shape[-2] != self.num_fields:
             raise ValueError(f"x must have {self.num_fields} fields, got shape {list(x.shape)}")
         hidden: Any = x

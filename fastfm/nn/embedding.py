@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastfm.checks import as_int
-from fastfm.gather import Lookup, lookup
+from fastfm.common.checks import as_int
+from fastfm.lookups.lookup import Lookup, lookup
 from fastfm.ops.fm import fm
 
 

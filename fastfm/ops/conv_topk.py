@@ -5,12 +5,12 @@ import operator
 import torch
 from torch import Tensor
 
-from fastfm.checks import as_int, autocast_dtype, check_choice, check_companion, check_float_tensor
+from fastfm.common.checks import as_int, autocast_dtype, check_choice, check_companion, check_float_tensor
+from fastfm.common.options import ConvOptions
+from fastfm.dispatch.op import Op
 from fastfm.fallback.conv_topk import evaluate
-from fastfm.gather import Lookup, Source, check_source
+from fastfm.lookups.lookup import Embeddings, Lookup, check_embeddings
 from fastfm.ops.kmax_pool import check_selection, selection_outputs
-from fastfm.ops.op import Op
-from fastfm.options import ConvOptions
 
 ACTIVATIONS = (None, "relu", "tanh")
 
@@ -32,7 +32,7 @@ def conv_padding(
 
 
 def _allocate(
-    x: Source,
+    x: Embeddings,
     weight: Tensor,
     bias: Tensor | None,
     options: ConvOptions,
@@ -55,7 +55,7 @@ _OP = Op(
 
 
 def conv_topk(
-    x: Source,
+    x: Embeddings,
     weight: Tensor,
     bias: Tensor | None = None,
     *,
@@ -75,7 +75,7 @@ def conv_topk(
         padding: "same" (the odd row goes below), "valid", "full", or rows of zeros on each side.
         order: as in `kmax_pool`, whose rules for ties, zeros and NaN hold here too.
     """
-    shape = check_source(
+    shape = check_embeddings(
         x, (3,) if isinstance(x, Lookup) else (3, 4), "[B, F, D] or a [B, C_in, H, D] tensor"
     )
     channels = shape[1] if len(shape) == 4 else 1

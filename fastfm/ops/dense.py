@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from fastfm.dispatch.op import Op
 from fastfm.fallback.dense import evaluate
-from fastfm.gather import Lookup
-from fastfm.ops.op import Op
+from fastfm.lookups.lookup import Lookup
 
 
 def _allocate(x: Lookup, options: tuple, dtype: torch.dtype, saving_for: str | None) -> list[Tensor]:

@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
-from fastfm.checks import check_choice
+from fastfm.common.checks import check_choice
+from fastfm.common.options import FFMOptions
+from fastfm.dispatch.op import Op
 from fastfm.fallback.ffm import evaluate
-from fastfm.gather import Lookup, Source, Tables, check_source, first_order
-from fastfm.ops.op import Op
-from fastfm.options import FFMOptions
+from fastfm.lookups.lookup import Embeddings, Lookup, Tables, check_embeddings, first_order
 
 
 def _allocate(
-    x: Source, linear: Lookup | None, options: FFMOptions, dtype: torch.dtype, saving_for: str | None
+    x: Embeddings, linear: Lookup | None, options: FFMOptions, dtype: torch.dtype, saving_for: str | None
 ) -> list[Tensor]:
     batch, fields, *row = x.shape
     pairs = fields * (fields - 1) // 2
@@ -23,14 +23,14 @@ def _allocate(
 _OP = Op("ffm", ("x", "linear"), FFMOptions, _allocate, evaluate)
 
 
-def ffm(x: Source, linear: Tables | Lookup | None = None, *, reduce: str = "all") -> Tensor:
+def ffm(x: Embeddings, linear: Tables | Lookup | None = None, *, reduce: str = "all") -> Tensor:
     """The sum over field pairs i < j of <x[i, j], x[j, i]>, plus the first-order term as in `fm`.
 
     Args:
         x: `[B, F, F, D]`, or a lookup whose rows are `[F, D]` or flat `[F * D]`, or one `by_partner`.
         reduce: "all" gives `[B]`, "pair" gives `[B, P]`, and "none" the products, `[B, P, D]`.
     """
-    _, fields, *row = check_source(x, (3, 4) if isinstance(x, Lookup) else (4,), "[B, F, F, D]")
+    _, fields, *row = check_embeddings(x, (3, 4) if isinstance(x, Lookup) else (4,), "[B, F, F, D]")
     if row[0] != fields if len(row) == 2 else row[0] % max(fields, 1):
         raise ValueError(f"x must hold [F, D] or [F * D] for each of its F = {fields} fields, got {row}")
     check_choice("reduce", reduce, ("all", "pair", "none"))

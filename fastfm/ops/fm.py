@@ -3,17 +3,17 @@
 import torch
 from torch import Tensor
 
-from fastfm.checks import sum_dtype
+from fastfm.common.checks import sum_dtype
+from fastfm.common.options import FMOptions
+from fastfm.dispatch.op import Op
 from fastfm.fallback.fm import evaluate
-from fastfm.gather import Lookup, Source, Tables, check_source, first_order
-from fastfm.ops.op import Op
-from fastfm.options import FMOptions
+from fastfm.lookups.lookup import Embeddings, Lookup, Tables, check_embeddings, first_order
 
 _SUMMED, _PER_DIM = FMOptions(per_dim=False), FMOptions(per_dim=True)
 
 
 def _allocate(
-    x: Source, linear: Lookup | None, options: FMOptions, dtype: torch.dtype, saving_for: str | None
+    x: Embeddings, linear: Lookup | None, options: FMOptions, dtype: torch.dtype, saving_for: str | None
 ) -> list[Tensor]:
     batch, _, dim = x.shape
     device = x.device
@@ -28,18 +28,18 @@ def _allocate(
 _OP = Op("fm", ("x", "linear"), FMOptions, _allocate, evaluate)
 
 
-def fm(x: Source, linear: Tables | Lookup | None = None) -> Tensor:
+def fm(x: Embeddings, linear: Tables | Lookup | None = None) -> Tensor:
     """`[B]`: the sum over field pairs i < j of <x_i, x_j>, plus the first-order term.
 
     Args:
         x: `[B, F, D]` embeddings, or a lookup.
         linear: `[V]` or `[V, 1]` weights, read with `x`'s ids and options, or a lookup of their own.
     """
-    check_source(x)
+    check_embeddings(x)
     return _OP((x, first_order(x, linear)), _SUMMED, x.dtype)
 
 
-def bi_interaction(x: Source) -> Tensor:
+def bi_interaction(x: Embeddings) -> Tensor:
     """`[B, D]`: the sum over field pairs i < j of x_i * x_j."""
-    check_source(x)
+    check_embeddings(x)
     return _OP((x, None), _PER_DIM, x.dtype)

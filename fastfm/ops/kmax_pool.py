@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from fastfm.checks import FLOATS, as_int, check_choice, describe
+from fastfm.common.checks import FLOATS, as_int, check_choice, describe
+from fastfm.common.options import PoolOptions
+from fastfm.dispatch.op import Op
 from fastfm.fallback.kmax_pool import evaluate
-from fastfm.gather import Lookup, Source
-from fastfm.ops.op import Op
-from fastfm.options import PoolOptions
+from fastfm.lookups.lookup import Embeddings, Lookup
 
 _ORDERED = (*FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -39,7 +39,7 @@ def _allocate(x: Tensor, options: PoolOptions, dtype: torch.dtype, saving_for: s
 _OP = Op("kmax_pool", ("x",), PoolOptions, _allocate, evaluate)
 
 
-def kmax_pool(x: Source, k: int, dim: int, *, order: str = "value") -> Tensor:
+def kmax_pool(x: Embeddings, k: int, dim: int, *, order: str = "value") -> Tensor:
     """Keep the `k` largest along `dim`: largest first ("value"), or as they stood ("position").
 
     The lower position wins a tie, the two zeros are equal, and every NaN counts as largest.

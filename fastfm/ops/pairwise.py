@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
-from fastfm.checks import autocast_dtype, check_choice, check_companion
+from fastfm.common.checks import autocast_dtype, check_choice, check_companion
+from fastfm.common.options import PairwiseOptions
+from fastfm.dispatch.op import Op
 from fastfm.fallback.pairwise import evaluate
-from fastfm.gather import Lookup, Source, Tables, check_source, first_order
-from fastfm.ops.op import Op
-from fastfm.options import PairwiseOptions
+from fastfm.lookups.lookup import Embeddings, Lookup, Tables, check_embeddings, first_order
 
 
 def _allocate(
-    x: Source,
+    x: Embeddings,
     first: Tensor | None,
     pair_weight: Tensor | None,
     linear: Lookup | None,
@@ -29,7 +29,7 @@ _OP = Op("pairwise", ("x", "first", "pair_weight", "linear"), PairwiseOptions, _
 
 
 def pairwise_dot(
-    x: Source, *, first: Tensor | None = None, order: str = "triu", diagonal: bool = False
+    x: Embeddings, *, first: Tensor | None = None, order: str = "triu", diagonal: bool = False
 ) -> Tensor:
     """`[B, P]`: each <x_i, x_j>.
 
@@ -39,7 +39,7 @@ def pairwise_dot(
         order: list the pairs as `torch.triu_indices` ("triu") or `torch.tril_indices` ("tril") does.
         diagonal: include each <x_i, x_i>.
     """
-    batch, _, dim = check_source(x)
+    batch, _, dim = check_embeddings(x)
     check_choice("order", order, ("triu", "tril"))
     check_choice("diagonal", diagonal, (False, True))
     if first is not None:
@@ -48,9 +48,9 @@ def pairwise_dot(
     return _OP((x, first, None, None), options, autocast_dtype(x.device, x.dtype))
 
 
-def fwfm(x: Source, pair_weight: Tensor, linear: Tables | Lookup | None = None) -> Tensor:
+def fwfm(x: Embeddings, pair_weight: Tensor, linear: Tables | Lookup | None = None) -> Tensor:
     """`[B]`: `pairwise_dot(x) @ pair_weight`, plus the first-order term as in `fm`."""
-    _, fields, _ = check_source(x)
+    _, fields, _ = check_embeddings(x)
     check_companion("pair_weight", pair_weight, (fields * (fields - 1) // 2,), x.dtype)
     operands = (x, None, pair_weight, first_order(x, linear))
     return _OP(operands, PairwiseOptions(False, False), autocast_dtype(x.device, x.dtype))

@@ -7,8 +7,8 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from fastfm.backends import backend_for, backend_module
-from fastfm.checks import check_float_tensor, sum_dtype
+from fastfm.common.checks import check_float_tensor, sum_dtype
+from fastfm.dispatch.backends import backend_for, backend_module
 from fastfm.fallback.optim import round_stochastically
 from fastfm.optim.gradients import check_sparse, entries
 from fastfm.optim.group import Group, check_warmed_up

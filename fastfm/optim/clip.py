@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from fastfm.backends import backend_for, backend_module
+from fastfm.dispatch.backends import backend_for, backend_module
 from fastfm.optim.gradients import check_sparse, entries
 
 

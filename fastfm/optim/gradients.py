@@ -1,6 +1,6 @@
 """Opening a sparse gradient for the backend that applies it.
 
-A backend is `fastfm.kernels.optim` or `fastfm.fallback.optim`, with
+A backend is `fastfm.kernels.gpu.optim` or `fastfm.fallback.optim`, with
 
     summed(table, rows, values)    `[m, ...]`: each touched row's total once, and perhaps rows of zeros
     update(rule, table, rows, values, moments, step, roundings, settings)

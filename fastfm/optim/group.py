@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastfm.constants import in_use
+from fastfm.common.device_cache import in_use
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastfm.checks import check_choice
+from fastfm.common.checks import check_choice
 
 _PRIME = 2_654_435_761  # above any field's size, so multiplying by it permutes a field's ids
 

@@ -5,7 +5,7 @@ import platform
 import torch
 
 import fastfm
-from fastfm.backends import HAS_TRITON
+from fastfm.dispatch.backends import HAS_TRITON
 
 
 def device_name(device: torch.device) -> str:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import fastfm
-from fastfm.gather import Source
+from fastfm.lookups.lookup import Embeddings
 from fastfm.selfcheck import peers
 from fastfm.selfcheck.workload import Workload
 
@@ -91,7 +91,7 @@ def _ccpm(channels: tuple[int, ...], heights: tuple[int, ...], padding: str, ord
         largest = max(largest, filters * (size + height) * w.dim)
         before, size = filters, k
 
-    def run(ops: Any, x: Source) -> Any:
+    def run(ops: Any, x: Embeddings) -> Any:
         for weight, bias, k in layers:
             x = ops.conv_topk(x, weight, bias, k=k, activation="tanh", padding=padding, order=order)
         return x

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from sklearn.utils import murmurhash3_32
 
-from fastfm.checks import as_int
+from fastfm.common.checks import as_int
 from fastfm.train.cells import canonical_all, distinct
 from fastfm.train.frames import as_frame, map_columns
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fastfm import optim
-from fastfm.backends import backend_for
+from fastfm.dispatch.backends import backend_for
 from fastfm.train.examples import Examples
 from fastfm.train.network import is_table, lengthened, tables
 

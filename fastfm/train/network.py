@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fastfm import models
-from fastfm.checks import check_choice
+from fastfm.common.checks import check_choice
 from fastfm.train.encoder import UNSEEN
 
 MODELS: dict[str, type[nn.Module]] = {name.lower(): getattr(models, name) for name in models.__all__}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from pandas.api.types import is_list_like
 
-from fastfm.checks import as_int, check_choice
+from fastfm.common.checks import as_int, check_choice
 from fastfm.train.frames import column_name
 from fastfm.train.hashing import check_buckets
 from fastfm.train.learner import OPTIMIZERS

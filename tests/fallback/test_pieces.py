@@ -6,8 +6,11 @@ import pytest
 import torch
 
 import fastfm
-from fastfm import pieces, reference, runs, scatter
+from fastfm import reference
+from fastfm.common import pieces
 from fastfm.fallback import fm
+from fastfm.gradients import runs
+from fastfm.gradients import tables as scatter
 from tests.ops.cases import KINDS, OPS, Kind, assert_near, case, check
 
 CPU = torch.device("cpu")
@@ -49,7 +52,7 @@ def test_wide_rows_are_summed_in_runs(large, op, kind):
 @pytest.mark.parametrize("options", [False, True], ids=["plain", "values-padding-frozen"])
 def test_fm_by_row(large, monkeypatch, options, op, tables, sparse, dtype):
     """With one number a row, some samples cancel and take the exact form."""
-    monkeypatch.setattr(scatter.RowGradients, "add", None)
+    monkeypatch.setattr(scatter.TableGradients, "add", None)
     kind = Kind(tables, options, "per_field" if options else None, frozen_rows=options, sparse=sparse)
 
     def with_constant_values(draw):

@@ -1,11 +1,12 @@
-"""What `RowGradients` promises to backends and optimizers."""
+"""What `TableGradients` promises to backends and optimizers."""
 
 import pytest
 import torch
 
 import fastfm
-from fastfm import reference, scatter
-from fastfm.rows import EVERY_SAMPLE
+from fastfm import reference
+from fastfm.gradients import tables as scatter
+from fastfm.lookups.reading import EVERY_SAMPLE
 from tests.ops.cases import Kind, case, check
 
 CPU = torch.device("cpu")
@@ -13,7 +14,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr("fastfm.sparse._can_drop", lambda rows: False)
+    monkeypatch.setattr("fastfm.gradients.sparse._can_drop", lambda rows: False)
 
 
 def leaves(count, *shape, dtype=torch.float32):
@@ -24,7 +25,7 @@ def leaves(count, *shape, dtype=torch.float32):
 def test_a_gradient_laid_out_by_field_is_not_copied(count):
     tables, ids = leaves(count, 9, 4), torch.randint(9, (5, 3))
     x = fastfm.lookup(ids, tables if count > 1 else tables[0], sparse=True)
-    by_field, gradients = torch.randn(3, 5, 4), scatter.RowGradients(x, False, (True,) * count)
+    by_field, gradients = torch.randn(3, 5, 4), scatter.TableGradients(x, False, (True,) * count)
     gradients.add(EVERY_SAMPLE, by_field.transpose(0, 1))
     expected = torch.autograd.grad(reference.dense(x), tables, by_field.transpose(0, 1))
     for slot, found in enumerate(gradients.table_gradients()):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import fastfm
-from fastfm.backends import backend_for
+from fastfm.dispatch.backends import backend_for
 from tests.integrations.twins import assert_same, fused_copy, ops_behind, outcome, small
 
 # What each fused model must run. FuxiCTR keeps its own gather for the field that it averages.

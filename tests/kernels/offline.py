@@ -16,8 +16,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import fastfm
-from fastfm.kernels import launch
-from fastfm.ops import guards
+from fastfm.dispatch import guards
+from fastfm.kernels.gpu import launch
 from tests.kernels.cases import CASES
 
 TARGETS = {

@@ -28,7 +28,7 @@ def test_every_kernel_compiles(target):
     assert {each["case"] for each in built} == set(CASES)
     assert {each["kernel"] for each in built} == {
         f"{path.stem}.{name}"
-        for path in (ROOT / "kernels").glob("*.py")
+        for path in (ROOT / "kernels" / "gpu").glob("*.py")
         for name in re.findall(r"@Kernel\ndef (\w+)", path.read_text())
     }
     assert [each for each in built if each["shared"] > SHARED_MEMORY[target]] == []

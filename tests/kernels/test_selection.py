@@ -5,7 +5,7 @@ import torch
 
 import fastfm
 
-selection = pytest.importorskip("fastfm.kernels.selection")
+selection = pytest.importorskip("fastfm.kernels.gpu.selection")
 
 
 @pytest.mark.parametrize("order", ["value", "position"])

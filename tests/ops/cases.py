@@ -227,12 +227,16 @@ def check(device, draw, dtype=torch.float32, *, tolerance=None, view=None, **num
 
 
 def is_interpreted(device):
-    return device.type == "cpu" and fastfm.backends.backend_for(torch.empty(0)) == "triton"
+    return device.type == "cpu" and fastfm.dispatch.backends.backend_for(torch.empty(0)) == "triton"
 
 
 def spare_compiling(device, redundant):
     """Skip, on a GPU, a case whose kernels only recombine code that other cases compile."""
-    if redundant and device.type == "cuda" and fastfm.backends.backend_for(torch.empty(0)) == "triton":
+    if (
+        redundant
+        and device.type == "cuda"
+        and fastfm.dispatch.backends.backend_for(torch.empty(0)) == "triton"
+    ):
         pytest.skip("saves compiling; runs under the interpreter")
 
 

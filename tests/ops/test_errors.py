@@ -10,7 +10,7 @@ from torch import ones
 
 import fastfm
 from fastfm import bi_interaction, conv_topk, ffm, fm, fwfm, kmax_pool, kmax_schedule, lookup, pairwise_dot
-from fastfm.backends import backend_for
+from fastfm.dispatch.backends import backend_for
 from tests.ops.cases import EVERY_OP, Inputs, case
 
 
@@ -151,7 +151,7 @@ def test_backend_is_restored_after_an_error():
 @pytest.mark.parametrize(("op", "kind"), EVERY_OP)
 def test_forced_backend_is_the_one_that_runs(device, monkeypatch, op, kind):
     """The backward too, though it runs after the choice has changed."""
-    from fastfm.kernels.launch import Kernel
+    from fastfm.kernels.gpu.launch import Kernel
 
     launches, launch = [], Kernel.__call__
     monkeypatch.setattr(Kernel, "__call__", lambda *a, **k: launches.append(a[0]) or launch(*a, **k))

@@ -2,7 +2,7 @@
 
 import torch
 
-from fastfm.kernels import optim
+from fastfm.kernels.gpu import optim
 
 # Rule, moments, row width, dtype: Criteo's tables, then DLRM's.
 CASES = [

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from fastfm import optim
-from fastfm.backends import backend_for
+from fastfm.dispatch.backends import backend_for
 from tests.optim.tables import OURS, ROWS, RULES, coo, new_table, random_gradient, run, twin
 
 OPTIONS = {

@@ -33,8 +33,8 @@ def describe(tensors):
 
 
 def test_opcheck(model, device, monkeypatch):
-    monkeypatch.setattr(fastfm.ops.guards, "are_ordinary", lambda tensors: False)
-    monkeypatch.setattr(fastfm.ops.guards, "needs_dispatcher", lambda *arguments: True)
+    monkeypatch.setattr(fastfm.dispatch.guards, "are_ordinary", lambda tensors: False)
+    monkeypatch.setattr(fastfm.dispatch.guards, "needs_dispatcher", lambda *arguments: True)
     inputs = sample(3, device)
     with Recorder() as recorder:
         run(model.to(device), model, inputs)

@@ -34,7 +34,7 @@ def test_autocast(model, device):
 
 def test_inference_mode_then_training(model, device):
     model.to(device)
-    fastfm.planning.cached_layout.cache_clear()  # so that inference mode is the first to fill each cache
+    fastfm.lookups.planning.cached_layout.cache_clear()  # so that inference mode fills each cache first
     inputs = sample(6, device)
     with torch.inference_mode():
         outputs = model(*(each.clone() for each in inputs))

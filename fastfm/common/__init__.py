@@ -1,0 +1,1 @@
+"""What every layer uses: argument checks, options, pieces of a batch, and torch's private names."""

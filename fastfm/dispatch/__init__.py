@@ -1,0 +1,1 @@
+"""From a checked call to a backend: the choice of one, autograd, and torch.library."""

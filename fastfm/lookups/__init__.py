@@ -1,0 +1,1 @@
+"""What a lookup is: its checks, its layout, and reading its rows in PyTorch."""

@@ -1,0 +1,224 @@
+"""`conv_topk` on few channels: everything from gather to activation in registers, a column per thread."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import triton.language as tl
+from torch import Tensor
+
+from fastfm.common.checks import sum_dtype
+from fastfm.common.options import ConvOptions
+from fastfm.kernels.gpu.gather import check_ids, load_rows
+from fastfm.kernels.gpu.launch import Kernel, cdiv, even_share
+from fastfm.kernels.gpu.partials import sum_partials
+from fastfm.kernels.gpu.scatter import Sink, close_sink, open_sink, send_rows
+from fastfm.kernels.gpu.selection import (
+    Selection,
+    Unpooling,
+    nothing_selected,
+    offer,
+    plan_selection,
+    plan_unpooling,
+    store_selected,
+    unpool,
+)
+from fastfm.kernels.gpu.source import Source, Spec, batch_major, source_of
+from fastfm.lookups.lookup import Lookup
+
+_FORWARD_BLOCK = 128
+_BACKWARD_BLOCK = 32  # one warp, so that sums over columns need no barrier
+_BACKWARD_ROWS = 20
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    """How a chunk of rows on one side of the convolution touches the other side.
+
+    `offsets` are the rows touched there, each held once in a register. `taps[t][r]` is the place in
+    `offsets` that tap t links with row r of the chunk, or -1 where the stride skips it.
+    """
+
+    filters: int
+    height: int
+    stride: int
+    length: int
+    chunk: int
+    offsets: tuple[int, ...]
+    taps: tuple[tuple[int, ...], ...]
+
+
+def _window(filters: int, options: ConvOptions, chunk: int, links: list[list[int | None]]) -> Window:
+    offsets = sorted({offset for tap in links for offset in tap if offset is not None})
+    taps = tuple(tuple(-1 if offset is None else offsets.index(offset) for offset in tap) for tap in links)
+    return Window(filters, len(links), options.stride, options.length, chunk, tuple(offsets), taps)
+
+
+@functools.cache
+def _forward_plan(filters: int, height: int, spec: Spec, options: ConvOptions) -> tuple[Window, Selection]:
+    """A chunk of outputs, and the inputs that it reads."""
+    load_cost = 4 if spec.has_bags else 2 if height > 8 else 1
+    selection = plan_selection(options.k, options.length, options.by_position, spec.double, load_cost)
+    links: list[list[int | None]] = [
+        [r * options.stride + t * options.dilation - options.top for r in range(selection.chunk)]
+        for t in range(height)
+    ]
+    return _window(filters, options, selection.chunk, links), selection
+
+
+@functools.cache
+def _backward_plan(filters: int, height: int, spec: Spec, options: ConvOptions) -> tuple[Window, Unpooling]:
+    """A chunk of inputs, and the outputs that read it."""
+    stride, rows = options.stride, max(spec.fields, 1)
+    most = _BACKWARD_ROWS // (2 if spec.double or spec.has_bags or height > 8 else 1)
+    chunk = rows if rows <= most else cdiv(even_share(rows, most), stride) * stride
+    shifted = [[r + options.top - t * options.dilation for r in range(chunk)] for t in range(height)]
+    links = [[None if at % stride else at // stride for at in tap] for tap in shifted]
+    window = _window(filters, options, chunk, links)
+    total = tl.float64 if spec.double else tl.float32
+    return window, plan_unpooling(options.k, window.offsets, options.activation, total)
+
+
+@Kernel
+def _forward(
+    out: tl.tensor,
+    positions: tl.tensor,
+    x: Source,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    batch: tl.int64,
+    ACTIVATION: tl.constexpr,
+    W: tl.constexpr,
+    T: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    S: tl.constexpr = x.spec
+    FLOAT: tl.constexpr = tl.float64 if S.double else tl.float32
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    sample, within = index // (W.filters * S.dim), (index % (W.filters * S.dim)).to(tl.int32)
+    filter_, d = within // S.dim, within % S.dim
+    start = tl.zeros((BLOCK,), FLOAT) if bias is None else tl.load(bias + filter_).to(FLOAT)
+    keys, ties = nothing_selected(BLOCK, T)
+    for first in range(0, W.length, W.chunk):
+        sums = ()
+        for _ in tl.static_range(W.chunk):
+            sums += (start,)
+        for channel in range(S.partners):
+            window = ()
+            for i in tl.static_range(len(W.offsets)):
+                window += (load_rows(x, batch, sample, first * W.stride + W.offsets[i], channel, d),)
+            for t in tl.static_range(W.height):
+                factor = tl.load(weight + (filter_ * S.partners + channel) * W.height + t).to(FLOAT)
+                updated = ()
+                for r in tl.static_range(W.chunk):
+                    updated += (sums[r] + factor * window[W.taps[t][r]],)
+                sums = updated
+        keys, ties = offer(keys, ties, sums, first, W.length, T)
+    at = (sample * W.filters + filter_) * T.k * S.dim + d
+    store_selected(out, positions, at, S.dim, sample < batch, keys, ties, None, ACTIVATION, T)
+    check_ids(x, batch, BLOCK // (W.filters * S.dim) + 1, BLOCK)
+
+
+@Kernel
+def _backward(
+    sink: Sink,
+    partials: tl.tensor,
+    grad: tl.tensor,
+    result: tl.tensor,
+    positions: tl.tensor,
+    x: Source,
+    weight: tl.tensor,
+    batch: tl.int64,
+    W: tl.constexpr,
+    U: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A thread takes a chunk of one input column. `partials` is `[weights + biases, programs / C_in]`."""
+    S: tl.constexpr = x.spec
+    CHUNKS: tl.constexpr = max((S.fields + W.chunk - 1) // W.chunk, 1)
+    part, channel = tl.program_id(0) // S.partners, tl.program_id(0) % S.partners
+    parts = (tl.num_programs(0) // S.partners).to(tl.int64)
+    first = part % CHUNKS * W.chunk
+    index = (part // CHUNKS).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    sample, d = index // S.dim, (index % S.dim).to(tl.int32)
+    zero = tl.zeros((BLOCK,), U.total)
+    inputs, sums = (), ()
+    for r in tl.static_range(W.chunk):
+        sums += (zero,)
+        if partials is not None:
+            inputs += (load_rows(x, batch, sample, first + r, channel, d),)
+    for filter_ in range(W.filters):
+        at = (sample * W.filters + filter_) * U.k * S.dim + d
+        slopes, total = unpool(grad, result, positions, at, S.dim, sample < batch, first // W.stride, U)
+        taps = (filter_ * S.partners + channel) * W.height
+        for t in tl.static_range(W.height):
+            factor = tl.load(weight + taps + t).to(U.total)
+            updated, product = (), zero
+            for r in tl.static_range(W.chunk):
+                if W.taps[t][r] < 0:
+                    updated += (sums[r],)
+                else:
+                    updated += (sums[r] + factor * slopes[W.taps[t][r]],)
+                    if partials is not None:
+                        product += inputs[r] * slopes[W.taps[t][r]]
+            sums = updated
+            if partials is not None:
+                tl.store(partials + (taps + t) * parts + part, tl.sum(product))
+        if partials is not None:
+            bias_row = W.filters * S.partners * W.height + filter_
+            tl.store(
+                partials + bias_row * parts + part, tl.where(first == 0, tl.sum(total), 0.0), channel == 0
+            )
+    if sink.mode != "none":
+        for r in tl.static_range(W.chunk):
+            send_rows(sink, x, batch, sample, first + r, channel, d, sums[r])
+
+
+def _image_source(x: Tensor | Lookup) -> tuple[Source, Spec]:
+    """The rows are the fields, and the channels their partners."""
+    x = batch_major(x)
+    return source_of(x.transpose(1, 2) if isinstance(x, Tensor) and x.ndim == 4 else x)
+
+
+def forward(
+    out: Tensor,
+    positions: Tensor | None,
+    x: Tensor | Lookup,
+    weight: Tensor,
+    bias: Tensor | None,
+    options: ConvOptions,
+) -> None:
+    source, spec = _image_source(x)
+    batch, (filters, _, height, _) = out.shape[0], weight.shape
+    _forward(
+        cdiv(batch * filters * spec.dim, _FORWARD_BLOCK), out, positions, source, weight.contiguous(),
+        None if bias is None else bias.contiguous(), batch, options.activation,
+        *_forward_plan(filters, height, spec, options), _FORWARD_BLOCK, num_warps=_FORWARD_BLOCK // 32,
+    )  # fmt: skip
+
+
+def backward(
+    grad: Tensor,
+    result: Tensor | None,
+    positions: Tensor,
+    gradients: list[Any],
+    x: Tensor | Lookup,
+    weight: Tensor,
+    options: ConvOptions,
+) -> None:
+    x_gradient, weight_gradient, bias_gradient = gradients
+    source, spec = _image_source(x)
+    batch, (filters, channels, height, _) = grad.shape[0], weight.shape
+    window, unpooling = _backward_plan(filters, height, spec, options)
+    parts = cdiv(batch * spec.dim, _BACKWARD_BLOCK) * max(cdiv(spec.fields, window.chunk), 1)
+    partials = None
+    if weight_gradient is not None or bias_gradient is not None:
+        partials = grad.new_empty(weight.numel() + filters, parts, dtype=sum_dtype(x.dtype))
+    sink = open_sink(x_gradient, batch, partners_first=True)
+    _backward(
+        parts * channels, sink, partials, grad, result, positions, source, weight.contiguous(), batch,
+        window, unpooling, _BACKWARD_BLOCK, num_warps=_BACKWARD_BLOCK // 32,
+    )  # fmt: skip
+    close_sink(sink, x_gradient)
+    if partials is not None:
+        sum_partials(partials, weight.numel(), weight_gradient, bias_gradient)

@@ -1,0 +1,153 @@
+"""Updating the rows that a sparse gradient names: each one's winning entry applies its total."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastfm.kernels.gpu.launch import Kernel, cdiv
+from fastfm.kernels.gpu.owners import block_entries, entry_tile, sum_at_winners
+
+_TILE = 1024
+
+
+@triton.jit
+def _round_stochastically(exact: tl.tensor, place: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """The twin of the fallback's: add 16 bits of noise below bfloat16's last, then drop them."""
+    noise = (place * 0x2C1B3C6D + count * 0x61C88647).to(tl.int32)
+    noise = (noise ^ (noise >> 15)) * 0x297A2D39
+    noise = (noise ^ (noise >> 15)) * 0x2C1B3C6D
+    bits = (exact.to(tl.int32, bitcast=True) + ((noise >> 16) & 0xFFFF)) & -0x10000
+    return tl.where(exact != exact, exact, bits.to(tl.float32, bitcast=True))
+
+
+@triton.jit
+def _read(
+    table: tl.tensor,
+    sums: tl.tensor,
+    settings: tl.tensor,
+    at: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    mask: tl.tensor,
+    WIDTH: tl.constexpr,
+    INNER: tl.constexpr,
+    STRIDE0: tl.constexpr,
+    STRIDE1: tl.constexpr,
+    STRIDE2: tl.constexpr,
+) -> tuple:
+    """Pointers to the weights, the weights, and their gradients with sign and weight decay."""
+    if INNER == WIDTH:
+        pointers = table + row * STRIDE0 + column.to(tl.int64) * STRIDE2
+    else:
+        pointers = table + row * STRIDE0 + (column // INNER).to(tl.int64) * STRIDE1
+        pointers += (column % INNER).to(tl.int64) * STRIDE2
+    grad = tl.load(sums + at * WIDTH + column, mask, 0.0)
+    weight = tl.load(pointers, mask, 0.0).to(grad.dtype)
+    sign, decay = tl.load(settings + 1).to(grad.dtype), tl.load(settings + 2).to(grad.dtype)
+    return pointers, weight, sign * grad + tl.where(decay != 0, decay * weight, 0.0)
+
+
+@Kernel
+def _update(
+    rows: tl.tensor,
+    sums: tl.tensor,
+    owner: tl.tensor,
+    reach: tl.tensor,
+    rate: tl.tensor,
+    settings: tl.tensor,
+    table: tl.tensor,
+    means: tl.tensor,
+    squares: tl.tensor,
+    roundings: tl.tensor,
+    count: tl.int64,
+    table_rows: tl.int64,
+    RULE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INNER: tl.constexpr,
+    STRIDE0: tl.constexpr,
+    STRIDE1: tl.constexpr,
+    STRIDE2: tl.constexpr,
+) -> None:
+    dtype: tl.constexpr = sums.dtype.element_ty
+    at, row, valid = block_entries(rows, count, table_rows, BLOCK)
+    won = valid & (tl.load(owner + row, valid, -1) == at) & (tl.load(reach) > (row == 0).to(tl.int32))
+    lr, eps = tl.load(rate).to(dtype), tl.load(settings + 4).to(dtype)
+    shrink = (1 - tl.load(settings) * tl.load(settings + 3)).to(dtype)
+    if RULE == "rowwise":
+        total = tl.load(squares + row, won, 1.0)
+        for start in range(0, WIDTH, COLUMNS):
+            column = start + tl.arange(0, COLUMNS)[None, :]
+            mask = won & (column < WIDTH)
+            grad = _read(
+                table, sums, settings, at, row, column, mask, WIDTH, INNER, STRIDE0, STRIDE1, STRIDE2
+            )[2]
+            total += tl.sum(grad * grad, 1, keep_dims=True) / WIDTH
+    for start in range(0, WIDTH, COLUMNS):
+        column = start + tl.arange(0, COLUMNS)[None, :]
+        mask, place = won & (column < WIDTH), row * WIDTH + column
+        pointers, weight, grad = _read(
+            table, sums, settings, at, row, column, mask, WIDTH, INNER, STRIDE0, STRIDE1, STRIDE2
+        )
+        if RULE == "adam":
+            square, mean = tl.load(squares + place, mask, 1.0), tl.load(means + place, mask, 0.0)
+            square += (1 - tl.load(settings + 7)).to(dtype) * (grad * grad - square)
+            grad = mean + (1 - tl.load(settings + 6)).to(dtype) * (grad - mean)
+        elif RULE == "adagrad":
+            square = tl.load(squares + place, mask, 1.0) + grad * grad
+        elif RULE == "rowwise":
+            square = total
+        tl.debug_barrier()  # several warps may read one value, and all must do so before one writes it
+        if RULE == "adam":
+            tl.store(means + place, grad, mask)
+        if RULE == "adam" or RULE == "adagrad":
+            tl.store(squares + place, square, mask)
+        if RULE != "sgd":
+            grad = grad / (tl.sqrt(square) + eps)
+        weight = weight * shrink - lr * grad
+        if roundings is not None:
+            weight = _round_stochastically(weight, place, tl.load(roundings))
+        tl.store(pointers, weight.to(table.dtype.element_ty), mask)
+    if RULE == "rowwise":
+        tl.store(squares + row, total, won)
+
+
+def summed(table: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    if not values.numel():
+        return values
+    rows, sums, scratch = sum_at_winners(table, rows, values, None, None)
+    won = scratch.owner.index_select(0, rows) == torch.arange(len(rows), device=rows.device)
+    return torch.where(won[:, None], sums, 0)
+
+
+def update(
+    rule: str,
+    table: Tensor,
+    rows: Tensor,
+    values: Tensor,
+    moments: list[Tensor],
+    step: Tensor,
+    roundings: Tensor | None,
+    settings: Tensor,
+) -> None:
+    if not values.numel():
+        step.add_(1)
+        return
+    rows, sums, scratch = sum_at_winners(table, rows, values, step, settings)
+    count, width = sums.shape
+    means, squares = (None, None, *moments)[-2:]
+    if squares is not None and squares.shape != table.shape:
+        rule = "rowwise"
+    layout: tuple[int, ...]
+    if table.is_contiguous():
+        layout = (width, width, 0, 1)
+    elif table.ndim == 3:
+        layout = (table.shape[2], *table.stride())
+    else:
+        layout = (width, table.stride(0), 0, table.stride(-1))
+    block, columns = entry_tile(width, _TILE)
+    tensors = (rows, sums, *scratch, settings, table, means, squares, roundings)
+    _update(cdiv(count, block), *tensors, count, table.shape[0], rule, width, block, columns, *layout)
+    torch.autograd.graph.increment_version(table)

@@ -1,0 +1,265 @@
+"""Pair dot products and FwFM: each sample's Gram matrix, tile by tile, on tensor cores."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastfm.common.checks import sum_dtype
+from fastfm.common.options import PairwiseOptions
+from fastfm.kernels.gpu import linear as linear_term
+from fastfm.kernels.gpu.gather import check_ids, load_rows
+from fastfm.kernels.gpu.launch import INTERPRETED, Kernel, block_size, cdiv
+from fastfm.kernels.gpu.linear import first_order
+from fastfm.kernels.gpu.partials import sum_partials
+from fastfm.kernels.gpu.scatter import Sink, close_sink, open_sink, send_rows
+from fastfm.kernels.gpu.source import Source, Spec, batch_major, optional_source, source_of
+from fastfm.lookups.lookup import Lookup
+
+_PARTIAL_ELEMENTS = 2**20
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    size: int  # fields, `first` included
+    pairs: int
+    lower: bool
+    diagonal: bool
+    tile: int
+    dims: int
+    warps: int
+    operand: tl.dtype  # what the tensor cores multiply
+    total: tl.dtype
+    precision: str
+
+
+@functools.cache
+def _plan(spec: Spec, has_first: bool, options: PairwiseOptions, dtype: torch.dtype, tf32: bool) -> Plan:
+    size = spec.fields + has_first
+    total = tl.float64 if spec.double else tl.float32
+    operand = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}.get(dtype, total)
+    # Six bfloat16 products keep all 24 bits of a float32.
+    precision = "ieee" if operand != tl.float32 else "tf32" if tf32 else "bf16x6"
+    if INTERPRETED:
+        operand, precision = total, "ieee"
+    tile = 16 if size <= 16 or 32 < size <= 48 else 32
+    pairs = size * (size + 1 if options.diagonal else size - 1) // 2
+    dims = block_size(spec.dim, 16 if spec.double else 32, 16)
+    return Plan(size, pairs, *options, tile, dims, 1 if tile == 16 else 2, operand, total, precision)
+
+
+def _prepare(
+    x: Tensor | Lookup, first: Tensor | None, options: PairwiseOptions, dtype: torch.dtype
+) -> tuple[Source, Source, Plan]:
+    if dtype == torch.float64 and isinstance(x, Lookup):
+        # Triton fails to compile a float64 product that depends on a load of under 32 bits.
+        x = replace(x, ids=x.ids.long(), values=None if x.values is None else x.values.double())
+    source, spec = source_of(batch_major(x))
+    head = optional_source(None if first is None else batch_major(first)[:, None])
+    tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return source, head, _plan(spec, first is not None, options, dtype, tf32)
+
+
+@triton.jit
+def _load(
+    x: Source, first: Source, batch: tl.tensor, sample: tl.tensor, field: tl.tensor, d: tl.tensor
+) -> tl.tensor:
+    if first.data is None:
+        rows = load_rows(x, batch, sample, field, 0, d)
+    else:
+        rows = load_rows(x, batch, sample, field - 1, 0, d) + load_rows(first, batch, sample, field, 0, d)
+    return rows
+
+
+@triton.jit
+def _multiply(a: tl.tensor, b: tl.tensor, total: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    return tl.dot(a.to(P.operand), b.to(P.operand), total, input_precision=P.precision, out_dtype=P.total)
+
+
+@triton.jit
+def _pair(i: tl.tensor, j: tl.tensor, P: tl.constexpr) -> tuple:
+    """The column of the result that holds (i, j), and whether there is one."""
+    if P.lower:
+        column = (i * (i + 1 if P.diagonal else i - 1) >> 1) + j
+        listed = (j <= i if P.diagonal else j < i) & (i < P.size)
+    else:
+        SKIP: tl.constexpr = 0 if P.diagonal else 1
+        column = (i * (2 * P.size - 1 - 2 * SKIP - i) >> 1) + j - SKIP
+        listed = (j >= i + SKIP) & (j < P.size)
+    return column, listed
+
+
+@Kernel
+def _forward(
+    out: tl.tensor,
+    x: Source,
+    first: Source,
+    weight: tl.tensor,
+    linear: Source,
+    batch: tl.int64,
+    P: tl.constexpr,
+) -> None:
+    S: tl.constexpr = x.spec
+    sample = tl.program_id(0).to(tl.int64)
+    lane = tl.arange(0, P.tile)
+    weighted = tl.zeros((P.tile, P.tile), P.total)
+    for top in range(0, P.size, P.tile):
+        for left in range(0 if P.lower else top, top + 1 if P.lower else P.size, P.tile):
+            dots = tl.zeros((P.tile, P.tile), P.total)
+            for first_d in range(0, S.dim, P.dims):
+                d = first_d + tl.arange(0, P.dims)[None, :]
+                a = _load(x, first, batch, sample, top + lane[:, None], d)
+                b = a if P.size <= P.tile else _load(x, first, batch, sample, left + lane[:, None], d)
+                dots = _multiply(a, tl.trans(b), dots, P)
+            column, listed = _pair(top + lane[:, None], left + lane[None, :], P)
+            if weight is None:
+                tl.store(out + sample * P.pairs + column, dots, listed)
+            else:
+                weighted += tl.where(listed, dots, 0.0) * tl.load(weight + column, listed, 0.0).to(P.total)
+    if weight is not None:
+        result = tl.sum(weighted)
+        if linear.data is not None:
+            result += tl.sum(first_order(linear, batch, sample, 1, 32))
+        tl.store(out + sample, result)
+    check_ids(x, batch, 1, 32 * P.warps)
+    check_ids(linear, batch, 1, 32 * P.warps)
+
+
+@Kernel
+def _backward(
+    grad: tl.tensor,
+    sink: Sink,
+    x: Source,
+    first_sink: Sink,
+    first: Source,
+    weight: tl.tensor,
+    batch: tl.int64,
+    GRAD_STRIDE: tl.constexpr,
+    GRAD_PAIR_STRIDE: tl.constexpr,
+    P: tl.constexpr,
+) -> None:
+    """A tile of fields gets (the symmetric matrix of pair gradients) @ x."""
+    S: tl.constexpr = x.spec
+    TILES: tl.constexpr = max((P.size + P.tile - 1) // P.tile, 1)
+    sample = (tl.program_id(0) // TILES).to(tl.int64)
+    lane = tl.arange(0, P.tile)
+    i = tl.program_id(0) % TILES * P.tile + lane[:, None]
+    for first_d in range(0, S.dim, P.dims):
+        d = first_d + tl.arange(0, P.dims)[None, :]
+        rows = tl.zeros((P.tile, P.dims), P.total)
+        for left in range(0, P.size, P.tile):
+            j = left + lane[None, :]
+            low, high = tl.minimum(i, j), tl.maximum(i, j)
+            column, listed = _pair(high, low, P) if P.lower else _pair(low, high, P)
+            if weight is None:
+                at = grad + sample * GRAD_STRIDE + column.to(tl.int64) * GRAD_PAIR_STRIDE
+            else:
+                at = weight + column
+            factors = tl.load(at, listed, 0.0).to(P.total)
+            if P.diagonal:
+                factors = tl.where(i == j, 2 * factors, factors)
+            rows = _multiply(factors, _load(x, first, batch, sample, left + lane[:, None], d), rows, P)
+        if weight is not None:
+            rows *= tl.load(grad + sample * GRAD_STRIDE).to(P.total)
+        if sink.mode != "none":
+            send_rows(sink, x, batch, sample, i if first.data is None else i - 1, 0, d, rows)
+        if first_sink.mode != "none":
+            send_rows(first_sink, first, batch, sample, i, 0, d, rows)
+
+
+@Kernel
+def _weight_backward(
+    partials: tl.tensor,
+    grad: tl.tensor,
+    x: Source,
+    batch: tl.int64,
+    splits: tl.int32,
+    GRAD_STRIDE: tl.constexpr,
+    SAMPLES: tl.constexpr,
+    P: tl.constexpr,
+) -> None:
+    """One tile of the Gram matrix, weighted by `grad` and summed over a share of the batch."""
+    S: tl.constexpr = x.spec
+    TILES: tl.constexpr = (P.size + P.tile - 1) // P.tile
+    split = tl.program_id(0) // (TILES * TILES)
+    top, left = tl.program_id(0) // TILES % TILES * P.tile, tl.program_id(0) % TILES * P.tile
+    if top <= left:
+        lane = tl.arange(0, P.tile)
+        dots = tl.zeros((P.tile, P.tile), P.total)
+        for first in range(split.to(tl.int64) * SAMPLES, batch, splits.to(tl.int64) * SAMPLES):
+            sample = first + tl.arange(0, SAMPLES)[None, :, None]
+            scale = tl.load(grad + sample * GRAD_STRIDE, sample < batch, 0.0).to(P.total)
+            for first_d in range(0, S.dim, P.dims):
+                d = first_d + tl.arange(0, P.dims)[None, None, :]
+                a = load_rows(x, batch, sample, top + lane[:, None, None], 0, d) * scale
+                b = load_rows(x, batch, sample, left + lane[:, None, None], 0, d)
+                dots = _multiply(
+                    a.reshape(P.tile, SAMPLES * P.dims),
+                    tl.trans(b.reshape(P.tile, SAMPLES * P.dims)),
+                    dots,
+                    P,
+                )
+        column, listed = _pair(top + lane[:, None], left + lane[None, :], P)
+        tl.store(partials + column.to(tl.int64) * splits + split, dots, listed)
+
+
+def forward(
+    outputs: list[Tensor],
+    x: Tensor | Lookup,
+    first: Tensor | None,
+    pair_weight: Tensor | None,
+    linear: Lookup | None,
+    options: PairwiseOptions,
+) -> None:
+    out, batch = outputs[0], outputs[0].shape[0]
+    source, head, plan = _prepare(x, first, options, out.dtype)
+    weight = None if pair_weight is None else pair_weight.contiguous()
+    _forward(batch, out, source, head, weight, optional_source(linear), batch, plan, num_warps=plan.warps)
+
+
+def backward(
+    grad: Tensor,
+    outputs: list[Tensor],
+    gradients: list[Any],
+    x: Tensor | Lookup,
+    first: Tensor | None,
+    pair_weight: Tensor | None,
+    linear: Lookup | None,
+    options: PairwiseOptions,
+) -> None:
+    x_gradient, first_gradient, weight_gradient, linear_gradient = gradients
+    grad, batch = batch_major(grad), grad.shape[0]
+    source, head, plan = _prepare(x, first, options, grad.dtype)
+    if x_gradient is not None or first_gradient is not None:
+        sink = open_sink(x_gradient, batch)
+        weight = None if pair_weight is None else pair_weight.contiguous()
+        _backward(
+            batch * cdiv(plan.size, plan.tile), grad, sink, source, open_sink(first_gradient, batch), head,
+            weight, batch, grad.stride(0), grad.stride(-1), plan, num_warps=plan.warps,
+        )  # fmt: skip
+        close_sink(sink, x_gradient)
+    if weight_gradient is not None and plan.pairs:
+        # Scaled by `grad`, float16 rows could overflow, so these products keep float32.
+        wide = _prepare(x, first, options, sum_dtype(grad.dtype))[2] if grad.dtype == torch.float16 else plan
+        samples = max(32 // plan.dims, 1)
+        splits = max(min(cdiv(batch, 4 * samples), _PARTIAL_ELEMENTS // plan.pairs, 1024), 1)
+        partials = grad.new_empty(plan.pairs, splits, dtype=sum_dtype(grad.dtype))
+        programs = splits * cdiv(plan.size, plan.tile) ** 2
+        _weight_backward(
+            programs,
+            partials,
+            grad,
+            source,
+            batch,
+            splits,
+            grad.stride(0),
+            samples,
+            wide,
+            num_warps=plan.warps,
+        )
+        sum_partials(partials, plan.pairs, weight_gradient)
+    linear_term.backward(grad, linear_gradient, linear)

@@ -1,0 +1,154 @@
+"""The one way that kernels send back the gradient of a source."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastfm.common.device_cache import in_use, upload
+from fastfm.gradients.tables import TableGradients
+from fastfm.kernels.gpu.duplicates import combine_duplicates
+from fastfm.kernels.gpu.gather import find_row, open_bag, stored_row
+from fastfm.kernels.gpu.launch import static
+from fastfm.kernels.gpu.source import FROZEN, Source
+from fastfm.lookups.layout import Layout
+from fastfm.lookups.reading import EVERY_SAMPLE
+
+_STORED = static("stored")  # a dense input's gradient, [B, F, ...]
+_TRANSPOSED = static("transposed")  # the same, as [B, partners, F, D]
+_ADDED = static("added")  # atomically, into the tables' gradient
+_LISTED = static("listed")  # [F, B, ...], for `TableGradients.add` to make sparse or to sum in a fixed order
+
+
+class Sink(NamedTuple):
+    rows: Tensor | None
+    scales: Tensor | None
+    starts: (
+        Tensor | None
+    )  # [F]: where each field's (or partner's) table begins in `rows`; negative if nowhere
+    mode: Any
+
+
+NO_SINK = Sink(None, None, None, static("none"))
+
+
+def open_sink(gradient: Tensor | TableGradients | None, batch: int, partners_first: bool = False) -> Sink:
+    """Where a kernel sends the gradient of `batch` samples. Follow the launch with `close_sink`."""
+    if not isinstance(gradient, TableGradients):
+        return (
+            NO_SINK
+            if gradient is None
+            else Sink(gradient, None, None, _TRANSPOSED if partners_first else _STORED)
+        )
+    layout = gradient.x.layout
+    if not gradient.direct:
+        return Sink(gradient.dense.new_empty(layout.shape[0], batch, *layout.shape[1:]), None, None, _LISTED)
+    starts = None
+    if len(gradient.starts) > 1:
+        starts = in_use(_starts_by_field(layout, tuple(gradient.starts), gradient.dense.device))
+    return Sink(gradient.dense if any(gradient.wanted) else None, gradient.values, starts, _ADDED)
+
+
+def close_sink(sink: Sink, gradient: Any, samples: slice = EVERY_SAMPLE) -> None:
+    if sink.mode is _LISTED and sink.rows is not None:
+        gradient.add(samples, sink.rows.transpose(0, 1))
+
+
+@functools.lru_cache(maxsize=256)
+def _starts_by_field(layout: Layout, starts: tuple[int, ...], device: torch.device) -> Tensor:
+    return upload(
+        starts if layout.options.by_partner else [starts[field.table] for field in layout.fields], device
+    )
+
+
+@triton.jit
+def send_rows(
+    sink: Sink,
+    x: Source,
+    batch: tl.tensor,
+    sample: tl.tensor,
+    field: tl.tensor,
+    partner: tl.tensor,
+    d: tl.tensor,
+    grad: tl.tensor,
+    ROUNDS: tl.constexpr = 0,
+) -> None:
+    """The reverse of `load_rows`. Each element is sent exactly once.
+
+    `ROUNDS` of `combine_duplicates` need a `[samples, D]` tile of one field and partner.
+    """
+    S: tl.constexpr = x.spec
+    known = (field >= 0) & (field < S.fields)
+    live = (sample < batch) & known
+    inside = (partner < S.partners) & (d < S.dim)
+    if sink.mode != "added":
+        if sink.mode == "stored":
+            row = (sample * S.fields + field) * S.partners + partner
+        elif sink.mode == "transposed":
+            row = (sample * S.partners + partner) * S.fields + field
+        else:
+            row = (field * batch.to(tl.int64) + sample) * S.partners + partner
+        tl.store(sink.rows + row * S.dim + d, grad, live & inside)
+    elif not S.has_bags:
+        _add_entry(sink, x, sample * S.columns + field, field, known, live, partner, d, inside, grad, ROUNDS)
+    else:
+        start, width, longest, share = open_bag(x, sample, field, known, live)
+        for slot in range(longest):
+            _add_entry(
+                sink,
+                x,
+                start + slot,
+                field,
+                known,
+                live & (slot < width),
+                partner,
+                d,
+                inside,
+                grad * share,
+                ROUNDS,
+            )
+
+
+@triton.jit
+def _add_entry(
+    sink: Sink,
+    x: Source,
+    entry: tl.tensor,
+    field: tl.tensor,
+    known: tl.tensor,
+    live: tl.tensor,
+    partner: tl.tensor,
+    d: tl.tensor,
+    inside: tl.tensor,
+    grad: tl.tensor,
+    ROUNDS: tl.constexpr,
+) -> None:
+    # Relaxed atomics: the default puts a memory barrier around each.
+    S: tl.constexpr = x.spec
+    row, present = find_row(x, entry, field, known, live)
+    if sink.scales is not None:
+        dots = tl.where(inside, grad * stored_row(x, row, field, known, partner, d, present & inside), 0.0)
+        for axis in tl.static_range(len(entry.shape)):
+            if entry.shape[axis] == 1:
+                dots = tl.sum(dots, axis, keep_dims=True)
+        tl.atomic_add(sink.scales + entry, dots, present, sem="relaxed")
+    if sink.rows is not None:
+        if x.scales is not None:
+            grad *= tl.load(x.scales + entry, present, 0.0).to(grad.dtype)
+        if S.has_frozen:
+            present &= row != tl.load(x.fields + field + FROZEN * S.fields, known, 0)
+        if ROUNDS > 0:
+            grad, present = combine_duplicates(row, grad, present, ROUNDS)
+        if sink.starts is not None:
+            if S.by_partner:
+                start = tl.load(sink.starts + partner, partner < S.partners, -1)
+            else:
+                start = tl.load(sink.starts + field, known, -1)
+            row, present = row + start, present & (start >= 0)
+        if not S.by_partner:
+            row = row * S.partners + partner
+        at, grad = tl.broadcast(sink.rows + row * S.dim + d, grad)
+        tl.atomic_add(at, grad, present & inside, sem="relaxed")
