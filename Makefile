@@ -30,7 +30,7 @@ lint: .venv/has-tools
 
 .venv/has-fastfm: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(INSTALL) -e ".[triton]"
+	$(INSTALL) -e ".[triton,cpu]"
 	touch $@
 
 .venv/has-tools: .venv/has-fastfm $(PEERS) $(PEERS_ALONE)

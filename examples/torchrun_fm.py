@@ -13,7 +13,6 @@ from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
 import fastfm
-from fastfm.distributed import sparse_allreduce_hook
 from fastfm.optim import Adam
 from fastfm.selfcheck.planted import planted_clicks
 
@@ -32,8 +31,6 @@ def train(engine, device):
         fully_shard(model, mesh=distributed.init_device_mesh(device.type, (processes,)))
     else:
         model = DistributedDataParallel(model)
-    if sparse:
-        model.register_comm_hook(None, sparse_allreduce_hook)
     optimizer = Adam(model.parameters(), lr=0.02)
 
     for batch, targets in zip(ids.split(BATCH), labels.split(BATCH), strict=True):

@@ -1,12 +1,15 @@
 """Fused feature interactions for PyTorch."""
 
 import importlib
+import sys
 from types import ModuleType
 
 from fastfm import models, nn, optim, reference
 from fastfm.dispatch.backends import backend
 from fastfm.integrations import fuse
-from fastfm.lookups.lookup import Lookup, lookup
+from fastfm.lookups.arguments import lookup
+from fastfm.lookups.lookup import Lookup
+from fastfm.ops import dense as _dense  # noqa: F401 (supplies Lookup.dense)
 from fastfm.ops.conv_topk import conv_topk
 from fastfm.ops.ffm import ffm
 from fastfm.ops.fm import bi_interaction, fm
@@ -33,6 +36,11 @@ __all__ = [
     "pairwise_dot",
     "reference",
 ]
+
+# Stored pickles of optimizers and of lookups name the modules on the left.
+sys.modules["fastfm.optim.rules"] = sys.modules["fastfm.optim.optimizers"]
+sys.modules["fastfm.gather"] = sys.modules["fastfm.lookups.lookup"]
+sys.modules["fastfm.planning"] = sys.modules["fastfm.lookups.planning"]
 
 
 def __getattr__(name: str) -> ModuleType:

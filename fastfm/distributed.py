@@ -1,36 +1,5 @@
-"""Averaging sparse gradients under `DistributedDataParallel`, with dense collectives alone.
+"""The hook that averages sparse gradients under `DistributedDataParallel`."""
 
-torch's own sparse all-reduce exists for gloo only, and there it corrupts the heap when two finish together.
-"""
+from fastfm.common.ddp import sparse_allreduce_hook
 
-import torch
-from torch import Tensor, distributed
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-
-
-def sparse_allreduce_hook(
-    group: distributed.ProcessGroup | None, bucket: distributed.GradBucket
-) -> torch.futures.Future[Tensor]:
-    """For `model.register_comm_hook(group, sparse_allreduce_hook)`; a `group` of None is the default one."""
-    grad = bucket.buffer()
-    if not grad.is_sparse:
-        return allreduce_hook(group, bucket)  # type: ignore[arg-type]
-    grad = grad.coalesce()
-    processes = distributed.get_world_size(group)
-    counts = _joined(torch.tensor([grad._nnz()], device=grad.device), [1] * processes, group).tolist()
-    rows, values = _joined(grad.indices().t(), counts, group), _joined(grad.values(), counts, group)
-    mean = torch.sparse_coo_tensor(rows.t(), values / processes, grad.shape, check_invariants=False)
-    result: torch.futures.Future[Tensor] = torch.futures.Future(
-        devices=None if grad.is_cpu else [grad.device]
-    )
-    result.set_result(mean.coalesce())  # summed in a fixed order, so that the replicas stay equal
-    return result
-
-
-def _joined(own: Tensor, counts: list[int], group: distributed.ProcessGroup | None) -> Tensor:
-    """Every process's tensor, one after another. They travel padded to one length."""
-    padded = own.new_zeros(max(*counts, 1), *own.shape[1:])
-    padded[: len(own)] = own
-    parts = [torch.empty_like(padded) for _ in counts]
-    distributed.all_gather(parts, padded, group)
-    return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+__all__ = ["sparse_allreduce_hook"]

@@ -1,7 +1,4 @@
-"""Every op, written naively: the specification that both backends are tested against.
-
-These are ordinary differentiable PyTorch, so they also give second derivatives.
-"""
+"""Every op, written naively: the specification that every backend is tested against."""
 
 import math
 
@@ -9,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastfm.lookups.arguments import Tables, first_order, lookup
 from fastfm.lookups.layout import NO_PADDING
-from fastfm.lookups.lookup import Embeddings, Lookup, Tables, first_order, lookup
+from fastfm.lookups.lookup import Embeddings, Lookup, ModuleLookup
 from fastfm.ops.kmax_pool import check_selection, kmax_schedule
 
 __all__ = [
@@ -44,12 +42,15 @@ def dense(x: Embeddings) -> Tensor:
     rows = torch.where(present, ids, 0) + per_column("offset")
 
     tables = [table.reshape(len(table), math.prod(table.shape[1:])) for table in x.tables]
+    modules = x.modules if isinstance(x, ModuleLookup) else {}
+
+    def embed(rows: Tensor, slot: int) -> Tensor:
+        return modules[slot](rows) if slot in modules else F.embedding(rows, tables[slot])
+
     if layout.options.by_partner or len(tables) == 1:
-        embedded = torch.cat([F.embedding(rows, table) for table in tables], 2)
+        embedded = torch.cat([embed(rows, slot) for slot in range(len(tables))], 2)
     else:
-        embedded = torch.stack(
-            [F.embedding(rows[:, c], tables[field.table]) for c, field in enumerate(columns)], 1
-        )
+        embedded = torch.cat([embed(rows[:, [c]], field.table) for c, field in enumerate(columns)], 1)
     if layout.has_frozen:
         embedded = torch.where((rows == per_column("frozen"))[..., None], embedded.detach(), embedded)
     if layout.has_padding:

@@ -18,9 +18,11 @@ class Network:
         return f"Network({hash((self.steps, self.outputs))})"
 
 
-@functools.cache
-def top_network(ordered: int, fresh: int, k: int) -> Network:
-    """The `k` largest of `ordered` wires that fall already, followed by `fresh` wires in any order."""
+def top_exchanges(ordered: int, fresh: int, k: int) -> tuple[list[tuple[int, int]], list[int]]:
+    """Find the `k` largest of `ordered` wires that fall already, followed by `fresh` wires in any order.
+
+    Returns the steps (i, j), each leaving the larger on wire i, and the results' wires in falling order.
+    """
     steps: list[tuple[int, int]] = []
 
     def merge(a: list[int], b: list[int]) -> list[int]:
@@ -50,10 +52,17 @@ def top_network(ordered: int, fresh: int, k: int) -> Network:
         if not needed.isdisjoint(step):
             needed.update(step)
             kept.append(step)
+    return kept[::-1], outputs
+
+
+@functools.cache
+def top_network(ordered: int, fresh: int, k: int) -> Network:
+    """`top_exchanges` for values that cannot be assigned to."""
+    steps, outputs = top_exchanges(ordered, fresh, k)
     inputs = ordered + fresh
     latest = list(range(inputs))  # the value that each wire carries
     numbered: list[tuple[int, int]] = []
-    for i, j in reversed(kept):
+    for i, j in steps:
         larger = inputs + 2 * len(numbered)
         numbered.append((latest[i], latest[j]))
         latest[i], latest[j] = larger, larger + 1

@@ -1,6 +1,7 @@
-"""One set of tests runs on each backend: PyTorch, and Triton on a GPU or else under its interpreter."""
+"""One set of tests for each backend: PyTorch, Numba, and Triton on a GPU or else under its interpreter."""
 
 import os
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -26,15 +27,28 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-TARGETS = ["torch-cpu", "torch-cuda", "triton-cuda"] if HAS_GPU else ["torch-cpu", "triton-cpu"]
+TARGETS = ["torch-cpu", "numba-cpu", *(["torch-cuda", "triton-cuda"] if HAS_GPU else ["triton-cpu"])]
+
+
+@contextmanager
+def forcing(target):
+    backend, name = target.split("-")
+    with fastfm.backend(backend):
+        yield torch.device(name)
 
 
 @pytest.fixture(params=TARGETS)
 def device(request):
     """The device to put tensors on, with a backend forced for the test."""
-    backend, name = request.param.split("-")
-    with fastfm.backend(backend):
-        yield torch.device(name)
+    with forcing(request.param) as device:
+        yield device
+
+
+@pytest.fixture(params=[target for target in TARGETS if not target.startswith("torch")])
+def kernel_device(request):
+    """As `device`, for what the kernels promise and plain PyTorch does not."""
+    with forcing(request.param) as device:
+        yield device
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 Run as a script, this file is one of the two.
 """
 
+import copy
 import gc
 import importlib.util
 import os
@@ -12,6 +13,7 @@ import sys
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -21,6 +23,7 @@ from torch.testing import assert_close
 
 import fastfm
 from fastfm import optim
+from fastfm.common import ddp
 from fastfm.distributed import sparse_allreduce_hook
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "torchrun_fm.py"
@@ -46,7 +49,7 @@ def train(engine, sparse, rule, device="cpu", dtype=None):
     model = fastfm.nn.FactorizationMachine(SIZES, 8, sparse=sparse, padding_idx=-1, std=0.3, dtype=dtype)
     model.to(device)
     if engine == "ddp":
-        model = replicated(model, sparse)
+        model = replicated(model)
     elif engine == "fsdp":
         shard(model)
     optimizer, norms = getattr(optim, rule)(model.parameters(), lr=0.05), []
@@ -60,11 +63,25 @@ def train(engine, sparse, rule, device="cpu", dtype=None):
     return [(each.full_tensor() if engine == "fsdp" else each).detach().cpu() for each in tensors]
 
 
-def replicated(model, sparse):
-    model = DistributedDataParallel(model)
-    if sparse:
-        model.register_comm_hook(None, sparse_allreduce_hook)
-    return model
+def replicated(model):
+    """With no hook: the first sparse lookup must supply it."""
+    return DistributedDataParallel(model)
+
+
+def which_hooks_run():
+    """Sparse buckets through fastfm's hook: by default, in a copy, and through a hook of the user's."""
+    model, ids = fastfm.nn.FactorizationMachine(SIZES, 8, sparse=True, padding_idx=-1), next(batches())
+    counts = []
+    with mock.patch.object(ddp, "_joined", wraps=ddp._joined) as joined:
+        wrapped = replicated(model)
+        own, hook = replicated(copy.deepcopy(model)), mock.Mock(wraps=sparse_allreduce_hook)
+        own.register_comm_hook(None, lambda state, bucket: hook(state, bucket))
+        for make in (lambda: wrapped, lambda: copy.deepcopy(wrapped), lambda: own):
+            joined.reset_mock()
+            running = make()
+            running(ids).sum().backward()
+            counts.append(joined.call_count // 3)
+    return counts, hook.call_count
 
 
 def gradients_with_padding():
@@ -72,7 +89,7 @@ def gradients_with_padding():
     torch.manual_seed(0)
     model = fastfm.nn.FactorizationMachine(SIZES, 8, sparse=True, padding_idx=-1, std=0.3)
     ids, found = torch.randint(3, (8192, len(SIZES))), []
-    wrapped = replicated(model, True) if distributed.is_initialized() else model
+    wrapped = replicated(model) if distributed.is_initialized() else model
     for padded in (len(ids) // 2, len(ids)):
         ids[:padded] = -1
         model.zero_grad()
@@ -158,6 +175,7 @@ def work(job):
         return {case: train(*case, device="cuda") for case in DDP_CASES}
     results = {case: train(*case) for case in DDP_CASES + FSDP_CASES}
     results["bfloat16"] = [train("ddp", sparse, "Adam", dtype=torch.bfloat16) for sparse in (False, True)]
+    results["hooks"] = which_hooks_run()
     results["padding"] = gradients_with_padding()
     return results | {"error": error_from_sharding_the_embedding_alone()}
 
@@ -186,6 +204,7 @@ def test_ddp_and_fsdp(tmp_path):
     assert_match_one_process(ranks, DDP_CASES + FSDP_CASES)
     assert_close(ranks[0]["bfloat16"], ranks[1]["bfloat16"], rtol=0, atol=0)  # replicas round alike
     assert_close([rank["padding"] for rank in ranks], [gradients_with_padding()] * 2)
+    assert ranks[0]["hooks"] == ([2, 2, 2], 3)  # two tables, and the bias
     assert "shard the module that holds both the lookup and the op" in ranks[0]["error"]
 
 

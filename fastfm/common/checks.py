@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastfm.common.torch_internals import is_any_autocast_enabled
+
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+MAX_PAIR_FIELDS = 2**14  # a sample's F x F products then take 1 GiB, and their positions fit 32 bits
 
 
 def describe(value: Any) -> str:
@@ -30,6 +33,20 @@ def as_int(name: str, value: Any, minimum: int | None = None) -> int:
     return number
 
 
+def check_pair_fields(fields: int) -> None:
+    if fields > MAX_PAIR_FIELDS:
+        raise ValueError(
+            f"x may have at most {MAX_PAIR_FIELDS:,} fields in an op on pairs, got {fields:,}, "
+            f"which makes {fields * (fields - 1) // 2:,} pairs for each sample"
+        )
+
+
+def check_sparse_rows(rows: Tensor, table_rows: int) -> None:
+    first, last = map(int, rows.aminmax()) if len(rows) else (0, -1)
+    if first < 0 or last >= table_rows:
+        raise IndexError(f"a sparse gradient names rows {first} to {last}, but its table has {table_rows}")
+
+
 def check_float_tensor(name: str, value: Any) -> None:
     if not isinstance(value, Tensor) or value.dtype not in FLOATS:
         raise TypeError(
@@ -50,11 +67,7 @@ def check_companion(name: str, value: Any, shape: tuple[int, ...], dtype: torch.
 
 def is_autocasting(device: torch.device) -> bool:
     # The first test costs a tenth of the others.
-    return (
-        torch._C._is_any_autocast_enabled()
-        and device.type != "meta"
-        and torch.is_autocast_enabled(device.type)
-    )
+    return is_any_autocast_enabled() and device.type != "meta" and torch.is_autocast_enabled(device.type)
 
 
 def autocast_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:

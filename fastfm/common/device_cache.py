@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
+from fastfm.common.torch_internals import is_tracing_with_modes, is_transforming
+
 # A CUDA graph replays raw addresses, so whatever it captured must outlive every cache.
 _captured: dict[int, Tensor] = {}
 
@@ -33,7 +35,7 @@ def index_tables(
     build: Callable[..., Sequence[Sequence[int]]], arguments: tuple[Hashable, ...], device: torch.device
 ) -> Sequence[Tensor]:
     """Each list of `build(*arguments)` as an int64 tensor: cached, or a constant of a traced graph."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or is_transforming() or is_tracing_with_modes():
         return [torch.tensor(each, dtype=torch.int64, device=device) for each in build(*arguments)]
     tables = _cached_tables(build, arguments, device)
     in_use(tables[0])  # all are views of one allocation

@@ -1,5 +1,6 @@
-"""Each op's settings after checking, as both backends receive them."""
+"""Each op's settings after checking, as every backend receives them."""
 
+import math
 from typing import NamedTuple
 
 
@@ -29,3 +30,21 @@ class ConvOptions(NamedTuple):
     length: int  # of the convolved column; implies the rows of zeros below
     stride: int
     dilation: int
+
+
+class StepSettings(NamedTuple):
+    """An optimizer's numbers for a sparse step. Those that its rule lacks are 0."""
+
+    lr: float
+    sign: float  # of the gradient: -1 to maximize
+    coupled_decay: float
+    decoupled_decay: float
+    eps: float
+    lr_decay: float
+    beta1: float
+    beta2: float
+
+    def rate(self, step: float) -> float:
+        """The learning rate with Adam's corrections and Adagrad's decay, at a step counted from 1."""
+        correction = math.sqrt(1 - self.beta2**step) / (1 - self.beta1**step)
+        return self.lr * correction / (1 + (step - 1) * self.lr_decay)

@@ -1,46 +1,137 @@
-"""Which backend runs an op."""
+"""The backends, and which of them runs a call. No other module knows their names."""
 
-import functools
+import importlib
 import importlib.util
 import os
-from collections.abc import Iterator
+import threading
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from types import ModuleType
+from typing import Any
 
-import torch
+from torch import Tensor
 
 from fastfm.common.checks import check_choice
 
-BACKENDS = ("triton", "torch")
-HAS_TRITON = importlib.util.find_spec("triton") is not None
 
-# A plain global, because torch.compile cannot trace a ContextVar.
-_forced = os.environ.get("FASTFM_BACKEND") or None
-if _forced is not None:
-    check_choice("FASTFM_BACKEND", _forced, BACKENDS)
+@dataclass(eq=False)
+class Backend:
+    """Compiled kernels: a package with a module for each op, and one named `optim`.
+
+    A module may have `declines(*arguments)`, which returns why it cannot run a call, or None.
+    """
+
+    name: str  # also that of the library that it needs
+    package: str
+    is_default_for: Callable[[Tensor], bool]
+    takes: Callable[[Tensor], bool]  # when it is forced
+    checks_ids: Callable[[Tensor], bool]  # whether the kernels do, on that tensor's device
+    replays: bool = False  # whether a training step can be captured in a CUDA graph
+    problem: str | None = field(init=False)  # why it cannot run at all
+    modules: dict[str, ModuleType] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        installed = importlib.util.find_spec(self.name) is not None
+        self.problem = None if installed else f"{self.name.title()} is not installed"
+
+    def declines(self, op: str, arguments: tuple) -> str | None:
+        """Why this cannot run a call. The library is imported on first use."""
+        if op not in self.modules and self.problem is None:
+            try:
+                self.modules[op] = importlib.import_module(f"{self.package}.{op}")
+            except ImportError as error:
+                self.problem = f"{self.name.title()} is installed but does not load: {error}"
+                warnings.warn(f"{self.problem}. fastfm runs on plain PyTorch, which is slower", stacklevel=2)
+        if self.problem is not None:
+            return self.problem
+        test = vars(self.modules[op]).get("declines")
+        return None if test is None else test(*arguments)
+
+
+PLAIN = "torch"  # each op's plain PyTorch form, which declines nothing
+BACKENDS = {
+    each.name: each
+    for each in (
+        Backend(
+            "triton",
+            "fastfm.kernels.gpu",
+            is_default_for=lambda tensor: tensor.is_cuda,
+            takes=lambda tensor: True,  # under its interpreter, CPU tensors too
+            checks_ids=lambda tensor: not tensor.is_cpu,
+            replays=True,
+        ),
+        Backend(
+            "numba",
+            "fastfm.kernels.cpu",
+            is_default_for=lambda tensor: tensor.is_cpu,
+            takes=lambda tensor: tensor.is_cpu or tensor.is_meta,
+            checks_ids=lambda tensor: True,
+        ),
+    )
+}
+_NAMES = (*BACKENDS, PLAIN)
+
+_from_environment = os.environ.get("FASTFM_BACKEND") or None
+if _from_environment is not None:
+    check_choice("FASTFM_BACKEND", _from_environment, _NAMES)
+_open_blocks: dict[object, str] = {}  # oldest first
+_changing = threading.Lock()
+_forced = _from_environment  # a plain global, because torch.compile cannot trace a ContextVar
 
 
 @contextmanager
 def backend(name: str) -> Iterator[None]:
-    """Force "triton" or "torch", in every thread. A backward pass uses the backend of its forward."""
+    """Force "triton", "numba" or "torch", in every thread. A backward pass uses the backend of its forward.
+
+    Where blocks overlap, the latest that is still open decides.
+    """
     global _forced
-    check_choice("backend", name, BACKENDS)
-    previous, _forced = _forced, name
+    check_choice("backend", name, _NAMES)
+    block = object()
+    with _changing:
+        _forced = _open_blocks[block] = name
     try:
         yield
     finally:
-        _forced = previous
+        with _changing:
+            del _open_blocks[block]
+            _forced = next(reversed(_open_blocks.values()), _from_environment)
 
 
-def backend_for(tensor: torch.Tensor) -> str:
-    """The name of the backend that an op on `tensor` uses now."""
-    if _forced is None:
-        return "triton" if tensor.is_cuda and HAS_TRITON else "torch"
-    if _forced == "triton" and not HAS_TRITON:
-        raise RuntimeError('the "triton" backend is forced, but Triton is not installed')
+def forced_backend() -> str | None:
     return _forced
 
 
-@functools.cache
-def backend_module(name: str, backend: str) -> ModuleType:
-    return importlib.import_module(f"fastfm.{'kernels.gpu' if backend == 'triton' else 'fallback'}.{name}")
+def backend_for(tensor: Tensor) -> str:
+    """The name of the backend that is offered an op on `tensor` now."""
+    defaults = (each.name for each in BACKENDS.values() if each.is_default_for(tensor) and not each.problem)
+    return _forced or next(defaults, PLAIN)
+
+
+def can_be_captured(tensor: Tensor) -> bool:
+    """Whether a training step on `tensor`'s device never waits for it."""
+    kernels = BACKENDS.get(backend_for(tensor))
+    return tensor.is_cuda and kernels is not None and kernels.replays
+
+
+def choose(forced: str | None, op: str, tensor: Tensor, arguments: tuple[Any, ...]) -> Backend | None:
+    """The kernels for a call of `op` on `tensor`'s device, or None for plain PyTorch."""
+    if forced is None:
+        for each in BACKENDS.values():
+            if each.is_default_for(tensor) and each.declines(op, arguments) is None:
+                return each
+    elif forced != PLAIN:
+        chosen = BACKENDS[forced]
+        reason = chosen.declines(op, arguments) if chosen.takes(tensor) else f"x is on {tensor.device}"
+        if reason is not None:
+            raise RuntimeError(f'the "{forced}" backend is forced, but {reason}')
+        return chosen
+    return None
+
+
+def refuse_forced_kernels(forced: str | None, situation: str) -> None:
+    """Call before running plain PyTorch where no kernel can."""
+    if forced in BACKENDS:
+        raise RuntimeError(f'the "{forced}" backend is forced, but only "{PLAIN}" runs {situation}')

@@ -1,31 +1,36 @@
 """What a call may not be given, and which tensors must go through torch's dispatcher."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
+from fastfm.common.torch_internals import (
+    count_dispatch_modes,
+    is_jit_tracing,
+    is_tracing_with_modes,
+    is_transforming,
+)
 from fastfm.dispatch.operands import Operand
 from fastfm.lookups.lookup import Lookup
 
 Names: TypeAlias = tuple[str, ...]  # of an op's operands, for error messages
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_TRACERS = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
 _SHARDED = (
     "{} is sharded or freed by FSDP, and fastfm needs it whole: "
     "shard the module that holds both the lookup and the op, not the embedding alone"
 )
 
 
-def are_ordinary(tensors: list[Tensor]) -> bool:
+def are_ordinary(tensors: Sequence[Any]) -> bool:
     """The quick test that nearly every call passes: plain tensors with memory, on one device, untraced."""
-    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
+    if count_dispatch_modes() or is_transforming() or is_jit_tracing() or tensors[0].is_meta:
         return False
     device, strided = tensors[0].device, torch.strided
     for tensor in tensors:
-        if (
+        if tensor is not None and (
             type(tensor) not in _PLAIN_TYPES
             or tensor.device != device
             or tensor.layout is not strided
@@ -33,51 +38,20 @@ def are_ordinary(tensors: list[Tensor]) -> bool:
             or not tensor.untyped_storage().nbytes()
         ):
             return False
-    return not (tensors[0].is_meta or torch._C._is_tracing())
+    return True
 
 
-def refuse_resized(operands: Sequence[Operand]) -> None:
-    """Ids are checked against the sizes that a lookup was made with, and `.data =` can change a table's."""
-    for x in operands:
-        if isinstance(x, Lookup):
-            for table, shape in zip(x.tables, x.layout.table_shapes, strict=True):
-                if table.shape != shape:
-                    raise ValueError(
-                        f"a table had shape {list(shape)} when its lookup was made, and now has "
-                        f"{list(table.shape)}: make the lookup again. Or else {_SHARDED.format('it')}"
-                    )
-
-
-def refuse_second_derivative() -> None:
-    # Raised on create_graph=True itself: later, a missing term could pass for a zero.
-    if torch.is_grad_enabled():
-        raise RuntimeError(
-            "fastfm's fused ops have no second derivative (create_graph=True); "
-            "use the op of the same name in fastfm.reference"
-        )
-
-
-def refuse_freed(tensors: Sequence[Tensor], operands: Sequence[Operand], names: Names) -> None:
-    for tensor in tensors:
-        if not tensor.untyped_storage().nbytes() and tensor.numel():
-            raise ValueError(_SHARDED.format(_name_of(tensor, operands, names)))
-
-
-def needs_dispatcher(tensors: list[Tensor], operands: Sequence[Operand], names: Names) -> bool:
+def needs_dispatcher(tensors: Sequence[Any], operands: Sequence[Operand], names: Names) -> bool:
     """True for meta, fake, wrapper and lazy tensors, and under a tracer. Raises on unreadable ones."""
-    if torch._C._are_functorch_transforms_active():
-        raise RuntimeError(
-            "fastfm's fused ops do not run under torch.func transforms; "
-            "use the op of the same name in fastfm.reference"
-        )
-    if torch.jit.is_tracing():
+    if is_jit_tracing():
         raise RuntimeError(
             "torch.jit.trace cannot record fastfm's kernels; "
             "use torch.export.export, or torch.onnx.export with dynamo=True"
         )
-    check_devices(tensors, operands, names)
-    needed = tensors[0].is_meta or any(torch._C._get_dispatch_mode(key) is not None for key in _TRACERS)
+    needed = tensors[0].is_meta or is_tracing_with_modes()
     for tensor in tensors:
+        if tensor is None:
+            continue
         if hasattr(tensor, "device_mesh"):
             raise ValueError(_SHARDED.format(_name_of(tensor, operands, names)))
         if tensor.layout != torch.strided:
@@ -89,10 +63,31 @@ def needs_dispatcher(tensors: list[Tensor], operands: Sequence[Operand], names: 
     return needed
 
 
-def check_devices(tensors: list[Tensor], operands: Sequence[Operand], names: Names) -> None:
+def refuse_resized(operands: Sequence[Operand]) -> None:
+    """Kernels trust the shapes that a lookup was made with, and `.data =` can change a tensor's."""
+    for x in operands:
+        if isinstance(x, Lookup):
+            for table, shape in zip(x.tables, x.layout.table_shapes, strict=True):
+                if table.shape != shape:
+                    raise ValueError(
+                        f"a table had shape {list(shape)} when its lookup was made, and now has "
+                        f"{list(table.shape)}: make the lookup again. Or else {_SHARDED.format('it')}"
+                    )
+            shape = x.ids.shape
+            if shape[1:] != (x.layout.columns,) or (x.values is not None and x.values.shape != shape):
+                raise ValueError("a lookup's ids or values have changed shape: make the lookup again")
+
+
+def refuse_freed(tensors: Sequence[Any], operands: Sequence[Operand], names: Names) -> None:
+    for tensor in tensors:
+        if tensor is not None and not tensor.untyped_storage().nbytes() and tensor.numel():
+            raise ValueError(_SHARDED.format(_name_of(tensor, operands, names)))
+
+
+def check_devices(tensors: Sequence[Any], operands: Sequence[Operand], names: Names) -> None:
     device = tensors[0].device
     for tensor in tensors[1:]:
-        if tensor.device != device:
+        if tensor is not None and tensor.device != device:
             raise ValueError(
                 f"{_name_of(tensor, operands, names)} must be on {device} like "
                 f"{_name_of(tensors[0], operands, names)}, got {tensor.device}"

@@ -1,31 +1,42 @@
-"""Each op as a pair of `torch.library` ops, for torch.compile and for meta and fake tensors."""
+"""Each op as `torch.library` ops, for torch.compile and for meta and fake tensors.
+
+`fastfm::NAME` is what the compiler's front end sees. Traced further, it chooses a backend as an eager call
+does, and becomes either plain ATen or the opaque `NAME_forward` and `NAME_backward`.
+"""
 
 import ast
 import functools
 import operator
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastfm.dispatch.guards import refuse_freed, refuse_second_derivative
-from fastfm.dispatch.operands import Gradient, Operand, Structure, new_gradients, unflatten, wishes
-from fastfm.gradients.tables import TableGradients, split_dense
-from fastfm.lookups.layout import Layout, Options
-from fastfm.lookups.lookup import Lookup
+from fastfm.dispatch.autograd import Passes
+from fastfm.dispatch.backends import choose
+from fastfm.dispatch.definition import Call, Definition, run_backward, run_forward
+from fastfm.dispatch.guards import refuse_freed
+from fastfm.dispatch.operands import (
+    Gradient,
+    Layouts,
+    Operand,
+    flatten,
+    flatten_gradients,
+    new_gradients,
+    unflatten,
+)
+from fastfm.gradients.tables import TableGradients
+from fastfm.lookups.ids import check_ids
+from fastfm.lookups.layout import Layout
 from fastfm.lookups.planning import cached_layout
-
-if TYPE_CHECKING:
-    from fastfm.dispatch.op import Op
 
 _LIBRARY = torch.library.Library("fastfm", "FRAGMENT")
 
 
-def encode(structure: Structure, options: tuple) -> str:
+def encode(layouts: Layouts, options: tuple) -> str:
     """Everything static about a call, as text: a schema has no type for nested tuples."""
-    plain = tuple((entry[0].recipe, entry[1]) if isinstance(entry, tuple) else entry for entry in structure)
-    return repr(_pinned((plain, options)))
+    return repr(_pinned((tuple(None if each is None else each.recipe for each in layouts), options)))
 
 
 def _pinned(value: Any) -> Any:
@@ -36,118 +47,120 @@ def _pinned(value: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def _decode(text: str) -> tuple[Structure, tuple]:
-    plain, options = ast.literal_eval(text)
-    return [(_densely(entry[0]), entry[1]) if isinstance(entry, tuple) else entry for entry in plain], options
+def _decode(text: str) -> tuple[list[Any], tuple]:
+    recipes, options = ast.literal_eval(text)
+    return [None if recipe is None else _densely(*recipe) for recipe in recipes], options
 
 
-def _densely(recipe: tuple) -> Layout:
-    """A registered op returns dense gradients only. Where sparse ones matter, `Op` does not come here."""
-    return cached_layout(*recipe[:-1], tuple(Options(*recipe[-1])._replace(sparse=False)))
+def _densely(name: str, columns: int, specs: tuple, slots: Any, options: tuple) -> Layout:
+    """A registered op returns dense gradients only. Where sparse ones matter, a call does not come here."""
+    *others, _, by_partner = options
+    return cached_layout(name, columns, specs, slots, (*others, False, by_partner))
 
 
-def _buffers(gradients: list[Gradient]) -> list[Tensor]:
-    """A registered op's outputs may not alias, so a lookup's dense gradients cross as one buffer."""
+def _define(name: str, real: Callable[..., Any], fake: Callable[..., Any] | None) -> Any:
+    """`torch.library.custom_op`, without the checks that it makes on every call.
+
+    An op with no `fake` is traced through.
+    """
+    tags = (torch.Tag.pt2_compliant_tag,)
+    _LIBRARY.define(torch.library.infer_schema(real, op_name=name, mutates_args=()), tags=tags)
+    _LIBRARY.impl(name, real, "CompositeImplicitAutograd" if fake is None else "CompositeExplicitAutograd")
+    if fake is not None:
+        torch.library.register_fake(f"fastfm::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.fastfm, name).default
+
+
+def _checked_copy(ids: Tensor, static: str) -> Tensor:
+    check_ids(ids, _decode(static)[0][0])
+    return ids.clone()
+
+
+_check = _define("check_ids", _checked_copy, lambda ids, static: ids.clone())
+
+
+def traceably_checked_ids(ids: Tensor, layout: Layout) -> Tensor:
+    return _check(ids, encode([layout], ()))
+
+
+def _buffers(gradients: Sequence[Gradient]) -> list[Tensor]:
+    """A registered op's outputs may not alias, so a lookup's dense gradients cross as one stack."""
     buffers = []
     for gradient in gradients:
         if isinstance(gradient, TableGradients):
-            buffers += [gradient.dense] if gradient.values is None else [gradient.values, gradient.dense]
+            x = gradient.x
+            buffers.append(gradient.start_dense(x.dtype).to(x.dtype))
+            if x.values is not None and (values := gradient.start_values(x.dtype)) is not None:
+                buffers.append(values.to(x.values.dtype))
         elif gradient is not None:
             buffers.append(gradient)
     return buffers
 
 
-def _per_tensor(buffers: list[Tensor], operands: list[Operand], needs: list[bool]) -> list[Tensor | None]:
-    remaining = iter(buffers)
-    flat: list[Tensor | None] = []
-    for operand, (wanted, tables) in zip(operands, wishes(operands, needs), strict=True):
-        if isinstance(operand, Lookup):
-            flat.append(None)
-            if operand.values is not None:
-                flat.append(next(remaining) if wanted else None)
-            flat += (
-                split_dense(operand, tables, next(remaining))
-                if wanted or any(tables)
-                else [None] * len(tables)
-            )
-        elif operand is not None:
-            flat.append(next(remaining) if wanted else None)
-    return flat
+def _from_buffers(buffers: list[Tensor], operands: list[Operand], needs: Sequence[bool]) -> list[Any]:
+    gradients, remaining = new_gradients(operands, needs), iter(buffers)
+    for at, gradient in enumerate(gradients):
+        if isinstance(gradient, TableGradients):
+            gradient.dense = next(remaining)
+            gradient.values = next(remaining) if gradient.values_wanted else None
+        elif gradient is not None:
+            gradients[at] = next(remaining)
+    return flatten_gradients(operands, gradients)
 
 
-def _define(name: str, real: Callable[..., list[Tensor]], fake: Callable[..., list[Tensor]]) -> Any:
-    """`torch.library.custom_op`, without the checks that it makes on every call."""
-    tags = (torch.Tag.pt2_compliant_tag,)
-    _LIBRARY.define(torch.library.infer_schema(real, op_name=name, mutates_args=()), tags=tags)
-    _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"fastfm::{name}", fake, lib=_LIBRARY)
-    return getattr(torch.ops.fastfm, name).default
+def register(op: Definition, run: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Define the three ops, and return the first. `run` is the eager call, given other `Passes`."""
 
+    def unpack(tensors: Sequence[Any], static: str) -> tuple[list[Operand], Layouts, tuple]:
+        layouts, options = _decode(static)
+        return unflatten(tensors, layouts), layouts, op.options(*options)
 
-def register(op: "Op") -> Callable[..., Tensor]:
-    """Define `torch.ops.fastfm.<name>` and its backward, and return a traceable way to call it."""
-
-    def unpack(tensors: list[Tensor], static: str) -> tuple[list[Operand], tuple]:
-        structure, options = _decode(static)
-        return unflatten(tensors, structure), op.options(*options)
+    def real_call(tensors: Sequence[Any], static: str, dtype: torch.dtype, name: str) -> tuple[Call, list]:
+        operands, layouts, options = unpack(tensors, static)
+        refuse_freed(tensors, operands, op.operands)
+        backend: Any = choose(name, op.name, tensors[0], (*operands, options))
+        return Call(op, layouts, options, dtype, backend), operands
 
     def forward(
-        tensors: list[Tensor], static: str, dtype: torch.dtype, backend: str, saving: bool
+        tensors: list[Tensor | None], static: str, dtype: torch.dtype, backend: str, saving: bool
     ) -> list[Tensor]:
-        operands, options = unpack(tensors, static)
-        refuse_freed(tensors, operands, op.operands)
-        return op.forward(operands, options, dtype, backend, saving)
+        return run_forward(*real_call(tensors, static, dtype, backend), saving)
 
-    def fake_forward(
-        tensors: list[Tensor], static: str, dtype: torch.dtype, backend: str, saving: bool
-    ) -> list[Tensor]:
-        operands, options = unpack(tensors, static)
-        return op.allocate(*operands, options, dtype, backend if saving else None)
+    def fake_forward(tensors: list, static: str, dtype: torch.dtype, _: str, saving: bool) -> list[Tensor]:
+        operands, _layouts, options = unpack(tensors, static)
+        return op.allocate(*operands, options, dtype, saving)
 
     def backward(
         grad: Tensor,
         outputs: list[Tensor | None],
-        tensors: list[Tensor],
+        tensors: list[Tensor | None],
         static: str,
         backend: str,
         needs: list[bool],
     ) -> list[Tensor]:
-        operands, options = unpack(tensors, static)
-        refuse_freed(tensors, operands, op.operands)
-        return _buffers(op.backward(grad, outputs, operands, options, backend, needs))
+        call, operands = real_call(tensors, static, grad.dtype, backend)
+        return _buffers(run_backward(call, grad, outputs, operands, needs))
 
-    def fake_backward(
-        grad: Tensor,
-        outputs: list[Tensor | None],
-        tensors: list[Tensor],
-        static: str,
-        backend: str,
-        needs: list[bool],
-    ) -> list[Tensor]:
+    def fake_backward(grad: Tensor, outputs: list, tensors: list, static: str, _: str, needs: list) -> list:
         return _buffers(new_gradients(unpack(tensors, static)[0], needs))
 
-    def save(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
-        tensors, ctx.static, _, ctx.backend, _ = inputs
-        ctx.needs = [tensor.requires_grad for tensor in tensors]
-        rereads = op.rereads_result(unpack(tensors, ctx.static)[1])
-        ctx.mark_non_differentiable(*output[1:])
-        ctx.save_for_backward(*tensors, output[0] if rereads else None, *output[1:])
-
-    def differentiate(ctx: Any, grads: list[Tensor]) -> tuple:
-        refuse_second_derivative()
-        saved = list(ctx.saved_tensors)
-        tensors, outputs = saved[: len(ctx.needs)], saved[len(ctx.needs) :]
-        buffers = backward_op(grads[0], outputs, tensors, ctx.static, ctx.backend, ctx.needs)
-        return _per_tensor(buffers, unpack(tensors, ctx.static)[0], ctx.needs), None, None, None, None
-
-    forward_op = _define(op.name, forward, fake_forward)
+    forward_op = _define(f"{op.name}_forward", forward, fake_forward)
     backward_op = _define(f"{op.name}_backward", backward, fake_backward)
-    torch.library.register_autograd(forward_op, differentiate, setup_context=save, lib=_LIBRARY)
 
-    def call(
-        tensors: list[Tensor], structure: Structure, options: tuple, dtype: torch.dtype, backend: str
-    ) -> Tensor:
-        saving = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-        return forward_op(tensors, encode(structure, options), dtype, backend, saving)[0]
+    def traced_forward(call: Call, operands: Sequence[Operand], saving: bool) -> list[Tensor]:
+        static = encode(call.layouts, call.options)
+        return forward_op(flatten(operands)[0], static, call.dtype, call.backend.name, saving)
 
-    return call
+    def traced_backward(call: Call, grad: Tensor, outputs: Any, tensors: Any, needs: Any) -> list[Any]:
+        static = encode(call.layouts, call.options)
+        buffers = backward_op(grad, outputs, tensors, static, call.backend.name, needs)
+        return _from_buffers(buffers, unflatten(tensors, call.layouts), needs)
+
+    passes = Passes(traced_forward, traced_backward, traceably_checked_ids)
+
+    def whole(tensors: list[Tensor | None], static: str, dtype: torch.dtype, forced: str | None) -> Tensor:
+        tensors = [None if tensor is None else tensor.resolve_neg() for tensor in tensors]
+        operands, layouts, options = unpack(tensors, static)
+        return run(passes, operands, tensors, layouts, options, dtype, forced)
+
+    return _define(op.name, whole, None)

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fastfm.integrations.rules import can_bypass, is_intercepted, is_plain, replaces, rules_for
+from fastfm.common.torch_internals import is_intercepted
+from fastfm.integrations.rules import can_bypass, is_plain, replaces, rules_for
 from fastfm.ops.conv_topk import conv_topk
 
 DEEPCTR_POOL = "deepctr_torch.layers.sequence.KMaxPooling"

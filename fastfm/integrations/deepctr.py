@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from fastfm.common.checks import sum_dtype
+from fastfm.common.torch_internals import children_of
 from fastfm.integrations.ccpm import DEEPCTR_POOL
 from fastfm.integrations.rules import is_plain, replaces
 from fastfm.integrations.shared import Bag, gather_fields, pair_dots, pair_sum, tables_obstacle
-from fastfm.lookups.lookup import lookup
+from fastfm.lookups.arguments import lookup
 from fastfm.ops.kmax_pool import kmax_pool
 
 LAYERS = "deepctr_torch.layers.interaction"
@@ -34,7 +35,7 @@ def _obstacle(owner: Any, multiple: list) -> str | None:
     for column in multiple:
         if column.combiner not in ("sum", "mean"):
             return f"field {column.name} pools by {column.combiner}, which a lookup does not"
-    return tables_obstacle(owner.embedding_dict._modules.items())
+    return tables_obstacle(children_of(owner.embedding_dict).items())
 
 
 def _slices(X: Tensor, index: dict, columns: list) -> list[Tensor]:
@@ -48,7 +49,7 @@ def _slices(X: Tensor, index: dict, columns: list) -> list[Tensor]:
 
 def _embed(owner: Any, X: Tensor, single: list, multiple: list) -> Tensor:
     """`[B, F, D]`, with the single-valued fields first."""
-    index, by_name = owner.feature_index, owner.embedding_dict._modules
+    index, by_name = owner.feature_index, children_of(owner.embedding_dict)
     tables = [by_name[column.embedding_name] for column in (*single, *multiple)]
     ids, bags, values = _slices(X, index, single), {}, {}
     for field, column in enumerate(multiple, len(single)):
@@ -103,12 +104,12 @@ def _linear(layer: Any, X: Tensor, sparse_feat_refine_weight: Tensor | None = No
 
 
 def _pairs_obstacle(model: Any) -> str | None:
-    pairs = model.second_order_embedding_dict._modules
+    pairs = children_of(model.second_order_embedding_dict)
     for name, pair in pairs.items():
         if not is_plain(pair, "deepctr_torch.models.onn.Interac"):
             return f"pair {name} has a hook or another class"
     return tables_obstacle(
-        [(name, table) for name, pair in pairs.items() for table in pair._modules.values()]
+        [(name, table) for name, pair in pairs.items() for table in children_of(pair).values()]
     )
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastfm.common.torch_internals import children_of
 from fastfm.integrations.ccpm import FUXICTR_POOL
 from fastfm.integrations.rules import is_plain, leaves, replaces
 from fastfm.integrations.shared import Bag, gather_fields, pair_sum, row_type, table_obstacle
@@ -32,8 +33,8 @@ def _field_obstacle(kind: str, table: Any, encoder: Any) -> str | None:
 
 def _divide(holder: Any, names: list[str]) -> tuple[dict[str, Any], dict[str, str]]:
     """The tables that one lookup can read, and why each other field stays with FuxiCTR; by field."""
-    specs, layers = holder._feature_map.features, holder.embedding_layers._modules
-    encoders = holder.feature_encoders._modules
+    specs, layers = holder._feature_map.features, children_of(holder.embedding_layers)
+    encoders = children_of(holder.feature_encoders)
     tables, others, first = {}, {}, None
     for name in names:
         kind, table = specs[name]["type"], layers[name]
@@ -73,7 +74,7 @@ def _embedding(
     layer: Any, X: dict, feature_source: Any = (), feature_type: Any = (), flatten_emb: bool = False
 ) -> Tensor | None:
     holder = layer.embedding_layer
-    specs, layers = holder._feature_map.features, holder.embedding_layers._modules
+    specs, layers = holder._feature_map.features, children_of(holder.embedding_layers)
     names = [name for name in specs if name in layers and name in X]
     if feature_source or feature_type:
         names = [

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastfm.common.torch_internals import children_of
 from fastfm.integrations.rules import is_plain, replaces
 from fastfm.integrations.shared import Bag, gather_fields, pair_sum, table_obstacle, tables_obstacle
 from fastfm.ops.ffm import ffm
@@ -35,7 +36,7 @@ def _remarks(layer: Any) -> list[str]:
 
 @replaces(f"{LAYERS}.EmbeddingLayer", "lookup", obstacle=_obstacle, remarks=_remarks)
 def _embedding(layer: Any, x: Any, features: Any, squeeze_dim: bool = False) -> Tensor | None:
-    by_name = layer.embed_dict._modules
+    by_name = children_of(layer.embed_dict)
     ids: list[Tensor] = []
     named_tables, bags, numbers = [], {}, []
     for feature in features:

@@ -14,6 +14,8 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from fastfm.common.torch_internals import is_intercepted, is_jit_tracing, is_transforming
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -54,17 +56,6 @@ def class_name(cls: type) -> str:
 def rules_for(cls: type) -> list[Rule]:
     ancestors = {class_name(ancestor) for ancestor in cls.__mro__}
     return [rule for rule in _RULES if rule.owner in ancestors]
-
-
-def is_intercepted(module: nn.Module) -> bool:
-    """Whether calling `module` does more than run its class's `forward`."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-    )
 
 
 def is_plain(module: nn.Module, name: str) -> bool:
@@ -160,7 +151,7 @@ def _is_transformed(arguments: tuple) -> bool:
     if torch.compiler.is_compiling():
         return False
     return (
-        torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
+        is_jit_tracing()
+        or is_transforming()
         or any(isinstance(argument, torch.fx.Proxy) for argument in arguments)
     )

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from fastfm.common.checks import is_autocasting
-from fastfm.integrations.rules import is_intercepted
-from fastfm.lookups.lookup import Lookup, Table, lookup
+from fastfm.common.torch_internals import is_intercepted, weight_of
+from fastfm.lookups.arguments import Table, lookup
+from fastfm.lookups.lookup import Lookup
 from fastfm.ops.fm import bi_interaction, fm
 from fastfm.ops.pairwise import pairwise_dot
 
@@ -45,9 +46,7 @@ def tables_obstacle(tables: Iterable[tuple[str, Any]], cls: Any = nn.Embedding) 
 
 
 def row_type(table: Any) -> tuple:
-    weight = table._parameters.get("weight") if isinstance(table, nn.Module) else table
-    if weight is None:  # as in nn.DataParallel's replicas
-        weight = table.weight
+    weight = weight_of(table) if isinstance(table, nn.Module) else table
     return weight.shape[-1], weight.dtype, weight.device
 
 

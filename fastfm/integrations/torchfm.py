@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastfm.common.torch_internals import children_of
 from fastfm.integrations.rules import can_bypass, replaces
 from fastfm.integrations.shared import pair_dots, pair_sum, tables_obstacle
-from fastfm.lookups.lookup import Lookup, lookup
+from fastfm.lookups.arguments import lookup
+from fastfm.lookups.lookup import Lookup
 from fastfm.ops.ffm import ffm
 from fastfm.ops.fm import fm
 
@@ -48,7 +50,7 @@ def _embedding(layer: Any, x: Tensor) -> Tensor | None:
     return None if rows is None else rows.dense()
 
 
-@_gather_rule(FFM, "lookup and ffm", lambda layer: layer.embeddings._modules.items())
+@_gather_rule(FFM, "lookup and ffm", lambda layer: children_of(layer.embeddings).items())
 def _field_aware(layer: Any, x: Tensor) -> Tensor | None:
     rows = _lookup(layer, x, layer.embeddings, by_partner=True)
     return None if rows is None else ffm(rows, reduce="none")

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from fastfm.common.checks import autocast_dtype
+from fastfm.common.torch_internals import children_of
 from fastfm.integrations.rules import is_plain, leaves, replaces
 from fastfm.integrations.shared import tables_obstacle
-from fastfm.lookups.lookup import lookup
+from fastfm.lookups.arguments import lookup
 from fastfm.ops.pairwise import pairwise_dot
 
 leaves(
@@ -21,7 +22,7 @@ def _obstacle(arch: Any) -> str | None:
     collection = arch.embedding_bag_collection
     if not is_plain(collection, "torchrec.modules.embedding_modules.EmbeddingBagCollection"):
         return "its tables are sharded, quantised or hooked"
-    tables = collection.embedding_bags._modules
+    tables = children_of(collection.embedding_bags)
     reason = tables_obstacle(tables.items(), nn.EmbeddingBag)
     if reason is None and any(table.sparse or table.padding_idx is not None for table in tables.values()):
         return "a table has sparse or padding_idx set"

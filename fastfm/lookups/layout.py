@@ -37,10 +37,12 @@ class Layout:
     recipe: tuple  # the plain values that `planning.plan_layout` rebuilds this from
     options: Options
     fields: tuple[Field, ...]
+    columns: int  # of `ids`
     shape: tuple[int, ...]  # of one sample's embeddings: [F, D], or [F, F, D]
     table_shapes: tuple[tuple[int, ...], ...]
     table_rows: tuple[int, ...]
     sparse: tuple[bool, ...]  # per table
+    has_sparse: bool
     has_padding: bool
     has_frozen: bool
     has_bags: bool
@@ -55,8 +57,3 @@ class Layout:
     def __eq__(self, other: object) -> bool:
         # By value, because torch.compile builds a new layout each time that one leaves a graph.
         return isinstance(other, Layout) and self.recipe == other.recipe
-
-    def __reduce__(self) -> tuple:
-        from fastfm.lookups.planning import cached_layout  # which imports this module
-
-        return cached_layout, self.recipe

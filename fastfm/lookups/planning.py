@@ -1,6 +1,8 @@
 """A lookup's options, checked against its tables and resolved to a `Layout`."""
 
+import copyreg
 import functools
+import itertools
 from typing import Any
 
 from fastfm.common.checks import as_int, check_choice
@@ -38,6 +40,7 @@ def plan_layout(name: str, columns: int, specs: tuple, slots: tuple[int, ...] | 
             Field(slot, offsets[f], sizes[f], padding, frozen, start, widths[f], pools[f] == "mean")
         )
         start += widths[f]
+    sparse = tuple(spec[2] if options.sparse is None else options.sparse for spec in specs)
     return Layout(
         recipe=(
             name,
@@ -48,10 +51,12 @@ def plan_layout(name: str, columns: int, specs: tuple, slots: tuple[int, ...] | 
         ),
         options=options,
         fields=tuple(fields),
+        columns=columns,
         shape=(count, *row),
         table_shapes=tuple(tuple(spec[0]) for spec in specs),
         table_rows=rows,
-        sparse=tuple(spec[2] if options.sparse is None else options.sparse for spec in specs),
+        sparse=sparse,
+        has_sparse=any(sparse),
         has_padding=any(field.padding != NO_PADDING for field in fields),
         has_frozen=any(field.frozen != NO_ROW for field in fields),
         has_bags=any(width != 1 for width in widths),
@@ -61,6 +66,9 @@ def plan_layout(name: str, columns: int, specs: tuple, slots: tuple[int, ...] | 
 @functools.lru_cache(maxsize=1024)
 def cached_layout(*recipe: Any) -> Layout:
     return plan_layout(*recipe)
+
+
+copyreg.pickle(Layout, lambda layout: (cached_layout, layout.recipe))
 
 
 def _checked_options(options: Options) -> Options:
@@ -112,7 +120,7 @@ def _field_ranges(
         return [0] * count, sizes
     if sum(sizes) > rows[0]:
         raise ValueError(f"field_sizes add up to {sum(sizes)}, but {name} has {rows[0]} rows")
-    return [sum(sizes[:f]) for f in range(count)], sizes
+    return [0, *itertools.accumulate(sizes[:-1])], sizes
 
 
 def _per_field(name: str, option: Any, count: int) -> tuple:

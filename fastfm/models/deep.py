@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from fastfm.common.checks import as_int
-from fastfm.lookups.lookup import Lookup, first_order
+from fastfm.lookups.arguments import first_order
+from fastfm.lookups.lookup import Lookup
 from fastfm.models.shallow import FM
 from fastfm.nn import CCPMStack, FieldEmbedding
 from fastfm.ops.fm import bi_interaction, fm

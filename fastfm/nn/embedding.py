@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from fastfm.common.checks import as_int
-from fastfm.lookups.lookup import Lookup, lookup
+from fastfm.lookups.arguments import lookup
+from fastfm.lookups.lookup import Lookup
 from fastfm.ops.fm import fm
 
 

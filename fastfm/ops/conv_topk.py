@@ -7,10 +7,12 @@ from torch import Tensor
 
 from fastfm.common.checks import as_int, autocast_dtype, check_choice, check_companion, check_float_tensor
 from fastfm.common.options import ConvOptions
+from fastfm.dispatch.definition import Definition
 from fastfm.dispatch.op import Op
-from fastfm.fallback.conv_topk import evaluate
-from fastfm.lookups.lookup import Embeddings, Lookup, check_embeddings
-from fastfm.ops.kmax_pool import check_selection, selection_outputs
+from fastfm.kernels.convolution import convolve
+from fastfm.lookups.arguments import check_embeddings
+from fastfm.lookups.lookup import Embeddings, Lookup
+from fastfm.ops.kmax_pool import check_selection, select_plainly, selection_outputs
 
 ACTIVATIONS = (None, "relu", "tanh")
 
@@ -31,26 +33,38 @@ def conv_padding(
     return top, bottom, max((size + top + bottom - span) // stride + 1, 0)
 
 
+def _plain(x: Tensor, weight: Tensor, bias: Tensor | None, options: ConvOptions) -> Tensor:
+    sums = convolve(x[:, None] if x.ndim == 3 else x, weight, None, options)
+    if bias is not None:  # the convolution would sum its gradient less accurately
+        sums = sums + bias[:, None, None]
+    selected = select_plainly(sums.flatten(0, 1), options.k, options.by_position).unflatten(0, sums.shape[:2])
+    return selected if options.activation is None else getattr(torch, options.activation)(selected)
+
+
 def _allocate(
     x: Embeddings,
     weight: Tensor,
     bias: Tensor | None,
     options: ConvOptions,
     dtype: torch.dtype,
-    saving_for: str | None,
+    saving: bool,
 ) -> list[Tensor]:
     batch, *_, dim = x.shape
     shape = (batch, weight.shape[0], options.k, dim)
-    return selection_outputs(shape, options.length, dtype, weight.device, saving_for is not None)
+    return selection_outputs(shape, options.length, dtype, weight.device, saving)
 
 
 _OP = Op(
-    "conv_topk",
-    ("x", "weight", "bias"),
-    ConvOptions,
-    _allocate,
-    evaluate,
-    rereads_result=lambda options: options.activation is not None,
+    Definition(
+        "conv_topk",
+        ("x", "weight", "bias"),
+        ConvOptions,
+        _plain,
+        _allocate,
+        weights=("weight", "bias"),
+        temporary=lambda x, weight, bias, options: 3 * len(weight) * options.length * x.shape[-1],  # sorted
+        rereads_result=lambda options: options.activation is not None,
+    )
 )
 
 

@@ -3,17 +3,21 @@
 import torch
 from torch import Tensor
 
+from fastfm.dispatch.definition import Definition
 from fastfm.dispatch.op import Op
-from fastfm.fallback.dense import evaluate
-from fastfm.lookups.lookup import Lookup
+from fastfm.lookups.lookup import Embeddings, Lookup
 
 
-def _allocate(x: Lookup, options: tuple, dtype: torch.dtype, saving_for: str | None) -> list[Tensor]:
+def _allocate(x: Embeddings, options: tuple, dtype: torch.dtype, saving: bool) -> list[Tensor]:
     return [torch.empty(*x.shape, dtype=dtype, device=x.device)]
 
 
-_OP = Op("dense", ("x",), tuple, _allocate, evaluate)
+_OP = Op(Definition("dense", ("x",), tuple, lambda x, options: x, _allocate))
 
 
 def dense(x: Lookup) -> Tensor:
+    """Run the gather: the `[B, F, D]` embeddings, differentiable."""
     return _OP((x,), (), x.dtype)
+
+
+Lookup.dense = dense

@@ -3,15 +3,27 @@
 import torch
 from torch import Tensor
 
-from fastfm.common.checks import check_choice
+from fastfm.common.checks import check_choice, check_pair_fields
 from fastfm.common.options import FFMOptions
+from fastfm.dispatch.definition import Definition
 from fastfm.dispatch.op import Op
-from fastfm.fallback.ffm import evaluate
-from fastfm.lookups.lookup import Embeddings, Lookup, Tables, check_embeddings, first_order
+from fastfm.lookups.arguments import Tables, check_embeddings, first_order
+from fastfm.lookups.lookup import Embeddings, Lookup
+from fastfm.ops.fm import plus_first_order
+
+
+def _plain(x: Tensor, linear: Tensor | None, options: FFMOptions) -> Tensor:
+    batch, fields = x.shape[:2]
+    cells = x.reshape(batch, fields * fields, x.shape[2:].numel() // max(fields, 1))
+    i, j = torch.triu_indices(fields, fields, 1, device=x.device)
+    products = cells.index_select(1, i * fields + j) * cells.index_select(1, j * fields + i)
+    if options.reduce == "all":
+        return plus_first_order(products.sum((1, 2)), linear)
+    return products.sum(2) if options.reduce == "pair" else products
 
 
 def _allocate(
-    x: Embeddings, linear: Lookup | None, options: FFMOptions, dtype: torch.dtype, saving_for: str | None
+    x: Embeddings, linear: Lookup | None, options: FFMOptions, dtype: torch.dtype, saving: bool
 ) -> list[Tensor]:
     batch, fields, *row = x.shape
     pairs = fields * (fields - 1) // 2
@@ -20,7 +32,11 @@ def _allocate(
     return [torch.empty(*shape, dtype=dtype, device=x.device)]
 
 
-_OP = Op("ffm", ("x", "linear"), FFMOptions, _allocate, evaluate)
+_OP = Op(
+    Definition(
+        "ffm", ("x", "linear"), FFMOptions, _plain, _allocate, temporary=lambda x, *_: x.shape[1:].numel()
+    )
+)
 
 
 def ffm(x: Embeddings, linear: Tables | Lookup | None = None, *, reduce: str = "all") -> Tensor:
@@ -33,6 +49,7 @@ def ffm(x: Embeddings, linear: Tables | Lookup | None = None, *, reduce: str = "
     _, fields, *row = check_embeddings(x, (3, 4) if isinstance(x, Lookup) else (4,), "[B, F, F, D]")
     if row[0] != fields if len(row) == 2 else row[0] % max(fields, 1):
         raise ValueError(f"x must hold [F, D] or [F * D] for each of its F = {fields} fields, got {row}")
+    check_pair_fields(fields)
     check_choice("reduce", reduce, ("all", "pair", "none"))
     if linear is not None and reduce != "all":
         raise ValueError(f'linear needs reduce="all", got {reduce!r}')

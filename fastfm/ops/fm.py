@@ -5,27 +5,41 @@ from torch import Tensor
 
 from fastfm.common.checks import sum_dtype
 from fastfm.common.options import FMOptions
+from fastfm.dispatch.definition import Definition
 from fastfm.dispatch.op import Op
-from fastfm.fallback.fm import evaluate
-from fastfm.lookups.lookup import Embeddings, Lookup, Tables, check_embeddings, first_order
+from fastfm.lookups.arguments import Tables, check_embeddings, first_order
+from fastfm.lookups.lookup import Embeddings, Lookup
 
 _SUMMED, _PER_DIM = FMOptions(per_dim=False), FMOptions(per_dim=True)
 
 
+def _plain(x: Tensor, linear: Tensor | None, options: FMOptions) -> Tensor:
+    # Each field times the sum of those before it. The usual (sum^2 - sum of squares) / 2 would cancel.
+    pairs = (x[:, :-1].cumsum(1) * x[:, 1:]).sum(1)
+    return pairs if options.per_dim else plus_first_order(pairs.sum(1), linear)
+
+
+def plus_first_order(result: Tensor, linear: Tensor | None) -> Tensor:
+    return result if linear is None else result + linear.sum((1, 2))
+
+
 def _allocate(
-    x: Embeddings, linear: Lookup | None, options: FMOptions, dtype: torch.dtype, saving_for: str | None
+    x: Embeddings, linear: Lookup | None, options: FMOptions, dtype: torch.dtype, saving: bool
 ) -> list[Tensor]:
     batch, _, dim = x.shape
     device = x.device
     shape: tuple[int, ...] = (batch, dim) if options.per_dim else (batch,)
     outputs = [torch.empty(*shape, dtype=dtype, device=device)]  # torch parses a tuple half as fast
-    if saving_for is not None:  # the sum over fields, which the kernels keep in two parts
-        shape = (batch, 2, dim) if saving_for == "triton" else (batch, dim)
-        outputs.append(torch.empty(*shape, dtype=sum_dtype(dtype), device=device))
+    if saving:  # the sum over fields, as its largest term and the rest
+        outputs.append(torch.empty(batch, 2, dim, dtype=sum_dtype(dtype), device=device))
     return outputs
 
 
-_OP = Op("fm", ("x", "linear"), FMOptions, _allocate, evaluate)
+_OP = Op(
+    Definition(
+        "fm", ("x", "linear"), FMOptions, _plain, _allocate, temporary=lambda x, *_: x.shape[1:].numel()
+    )
+)
 
 
 def fm(x: Embeddings, linear: Tables | Lookup | None = None) -> Tensor:

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from fastfm.common.checks import FLOATS, as_int, check_choice, describe
 from fastfm.common.options import PoolOptions
+from fastfm.common.torch_internals import is_exporting
+from fastfm.dispatch.definition import Definition
 from fastfm.dispatch.op import Op
-from fastfm.fallback.kmax_pool import evaluate
 from fastfm.lookups.lookup import Embeddings, Lookup
 
 _ORDERED = (*FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -31,12 +32,33 @@ def selection_outputs(
     return [torch.empty(*shape, dtype=each, device=device) for each in (dtype, position)[: 1 + saving]]
 
 
-def _allocate(x: Tensor, options: PoolOptions, dtype: torch.dtype, saving_for: str | None) -> list[Tensor]:
+def select_plainly(x: Tensor, k: int, by_position: bool) -> Tensor:
+    """`[outer, length, inner]` to `[outer, k, inner]`."""
+    if is_exporting():  # ONNX has no stable sort, so there ties fall as `topk` has them
+        positions = x.topk(k, 1).indices
+        return x.gather(1, positions.topk(k, 1, largest=False).values if by_position else positions)
+    keys = x.detach()
+    if x.is_floating_point() and not x.is_cpu:  # a GPU sorts by bits: make both zeros, and all NaNs, the same
+        keys = torch.where(keys.isnan(), math.nan, keys + 0.0)
+    positions = keys.sort(dim=1, descending=True, stable=True).indices[:, :k]
+    return x.gather(1, positions.sort(1).values if by_position else positions.contiguous())
+
+
+def _allocate(x: Tensor, options: PoolOptions, dtype: torch.dtype, saving: bool) -> list[Tensor]:
     outer, length, inner = x.shape
-    return selection_outputs((outer, options.k, inner), length, dtype, x.device, saving_for is not None)
+    return selection_outputs((outer, options.k, inner), length, dtype, x.device, saving)
 
 
-_OP = Op("kmax_pool", ("x",), PoolOptions, _allocate, evaluate)
+_OP = Op(
+    Definition(
+        "kmax_pool",
+        ("x",),
+        PoolOptions,
+        lambda x, options: select_plainly(x, *options),
+        _allocate,
+        temporary=lambda x, _: x.shape[1:].numel(),
+    )
+)
 
 
 def kmax_pool(x: Embeddings, k: int, dim: int, *, order: str = "value") -> Tensor:

@@ -3,11 +3,30 @@
 import torch
 from torch import Tensor
 
-from fastfm.common.checks import autocast_dtype, check_choice, check_companion
+from fastfm.common.checks import autocast_dtype, check_choice, check_companion, check_pair_fields
 from fastfm.common.options import PairwiseOptions
+from fastfm.dispatch.definition import Definition
 from fastfm.dispatch.op import Op
-from fastfm.fallback.pairwise import evaluate
-from fastfm.lookups.lookup import Embeddings, Lookup, Tables, check_embeddings, first_order
+from fastfm.lookups.arguments import Tables, check_embeddings, first_order
+from fastfm.lookups.lookup import Embeddings, Lookup
+from fastfm.ops.fm import plus_first_order
+
+
+def _plain(
+    x: Tensor,
+    first: Tensor | None,
+    pair_weight: Tensor | None,
+    linear: Tensor | None,
+    options: PairwiseOptions,
+) -> Tensor:
+    x = x if first is None else torch.cat([first[:, None], x], 1)
+    fields, gap = x.shape[1], 0 if options.diagonal else 1
+    indices, offset = (torch.tril_indices, -gap) if options.lower else (torch.triu_indices, gap)
+    i, j = indices(fields, fields, offset, device=x.device)
+    if pair_weight is None:
+        return torch.bmm(x, x.mT).flatten(1).index_select(1, i * fields + j)
+    mixing = pair_weight.new_zeros(fields, fields).index_put((i, j), pair_weight)
+    return plus_first_order((torch.einsum("ij,bjd->bid", mixing, x) * x).sum((1, 2)), linear)
 
 
 def _allocate(
@@ -17,7 +36,7 @@ def _allocate(
     linear: Lookup | None,
     options: PairwiseOptions,
     dtype: torch.dtype,
-    saving_for: str | None,
+    saving: bool,
 ) -> list[Tensor]:
     batch, fields, _ = x.shape
     fields += first is not None
@@ -25,7 +44,17 @@ def _allocate(
     return [torch.empty((batch, pairs) if pair_weight is None else (batch,), dtype=dtype, device=x.device)]
 
 
-_OP = Op("pairwise", ("x", "first", "pair_weight", "linear"), PairwiseOptions, _allocate, evaluate)
+_OP = Op(
+    Definition(
+        "pairwise",
+        ("x", "first", "pair_weight", "linear"),
+        PairwiseOptions,
+        _plain,
+        _allocate,
+        weights=("pair_weight",),
+        temporary=lambda x, *_: x.shape[1] * max(x.shape[1:]),
+    )
+)
 
 
 def pairwise_dot(
@@ -39,7 +68,8 @@ def pairwise_dot(
         order: list the pairs as `torch.triu_indices` ("triu") or `torch.tril_indices` ("tril") does.
         diagonal: include each <x_i, x_i>.
     """
-    batch, _, dim = check_embeddings(x)
+    batch, fields, dim = check_embeddings(x)
+    check_pair_fields(fields)
     check_choice("order", order, ("triu", "tril"))
     check_choice("diagonal", diagonal, (False, True))
     if first is not None:
@@ -51,6 +81,7 @@ def pairwise_dot(
 def fwfm(x: Embeddings, pair_weight: Tensor, linear: Tables | Lookup | None = None) -> Tensor:
     """`[B]`: `pairwise_dot(x) @ pair_weight`, plus the first-order term as in `fm`."""
     _, fields, _ = check_embeddings(x)
+    check_pair_fields(fields)
     check_companion("pair_weight", pair_weight, (fields * (fields - 1) // 2,), x.dtype)
     operands = (x, None, pair_weight, first_order(x, linear))
     return _OP(operands, PairwiseOptions(False, False), autocast_dtype(x.device, x.dtype))

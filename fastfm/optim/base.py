@@ -6,17 +6,16 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from fastfm.common.checks import check_float_tensor, sum_dtype
-from fastfm.dispatch.backends import backend_for, backend_module
-from fastfm.fallback.optim import round_stochastically
-from fastfm.optim.gradients import check_sparse, entries
+from fastfm.optim.gradients import check_shapes, check_sparse, entries, row_code_for
 from fastfm.optim.group import Group, check_warmed_up
+from fastfm.optim.plain import round_stochastically
 
 Params = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
 State = dict[str, Tensor]
 
-_CPU = torch.device("cpu")
 _NOT_NEGATIVE = ("lr", "weight_decay", "momentum", "eps", "lr_decay", "initial_accumulator_value")
 # `step` is float32 because torch's fused kernels read it so. It stops at 2^24, so a count of its own,
 # `roundings`, seeds the rounding of bfloat16 parameters.
@@ -136,6 +135,7 @@ class Optimizer(torch.optim.Optimizer):
                     self._check_sparse(group, param, grad)
                 state = self._state_of(group, param, names, sparse)
                 if sparse:
+                    check_shapes(param, grad, [state[name] for name in names])
                     by_row.append((group, param, grad, state, names))
                 elif names and state[names[0]].shape != param.shape:
                     raise ValueError(
@@ -149,6 +149,8 @@ class Optimizer(torch.optim.Optimizer):
             self._update_rows(*table)
         for batch in batches:
             self._update_dense(*batch)
+        # Kernels write behind autograd's back, torch's fused ones too; a later backward must notice.
+        increment_version([table[1] for table in by_row] + [param for batch in batches for param in batch[2]])
 
     def _state_of(self, group: Group, param: Tensor, names: tuple[str, ...], sparse: bool) -> State:
         state = self.state[param]
@@ -164,12 +166,11 @@ class Optimizer(torch.optim.Optimizer):
     def _update_rows(
         self, group: Group, param: Tensor, grad: Tensor, state: State, names: tuple[str, ...]
     ) -> None:
-        backend = backend_for(param)
         rows, values, table, *moments = entries(grad, param, *[state[name] for name in names])
         roundings = state["roundings"].add_(1) if param.dtype == torch.bfloat16 else None
-        settings = group.settings(param.device if backend == "triton" else _CPU)
-        backend_module("optim", backend).update(
-            self.rule, table, rows, values, moments, state["step"], roundings, settings
+        rule = "rowwise" if moments and moments[0].shape != table.shape else self.rule
+        row_code_for(param).update(
+            rule, table, rows, values, moments, state["step"], roundings, group.settings
         )
 
     def _update_dense(

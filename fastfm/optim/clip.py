@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from fastfm.dispatch.backends import backend_for, backend_module
-from fastfm.optim.gradients import check_sparse, entries
+from fastfm.common.torch_internals import sparse_parts
+from fastfm.optim.gradients import check_sparse, entries, row_code_for
 
 
 @torch.no_grad()
@@ -22,25 +22,51 @@ def clip_grad_norm_(
     """
     if not float(norm_type) > 0:
         raise ValueError(f"norm_type must be positive, got {norm_type}")
-    dense, sparse_values, totals = [], [], []
-    for param in [parameters] if isinstance(parameters, Tensor) else parameters:
-        grad = param.grad
-        if grad is None:
-            continue
-        if grad.layout == torch.strided:
-            dense.append(param)
-            totals.append(grad)
-        else:
+    given = [parameters] if isinstance(parameters, Tensor) else parameters
+    grads = {param: param.grad for param in given if param.grad is not None}  # a tied parameter counts once
+    totals = []
+    for param, grad in grads.items():
+        if grad.layout != torch.strided:
             check_sparse(param, grad)
             rows, values, table = entries(grad, param)
-            sparse_values.append(values)
-            totals.append(backend_module("optim", backend_for(param)).summed(table, rows, values))
-    norm = torch.nn.utils.get_total_norm(
-        [each for each in totals if each.numel()], norm_type, error_if_nonfinite
-    )
-    torch.nn.utils.clip_grads_with_norm_(dense, max_norm, norm)
-    if sparse_values:
+            grad = row_code_for(param).summed(table, rows, values)
+        if grad.numel():
+            totals.append(grad)
+    norm = torch.nn.utils.get_total_norm(totals, norm_type, error_if_nonfinite)
+    # Autograd may give several parameters one memory, as it does the tables of `user(u) + item(i)`.
+    # Such gradients are replaced, since scaling each in place would scale them all several times.
+    shared = _sharing_memory(grads)
+    if shared:
         scale = (max_norm / (norm + 1e-6)).clamp(max=1)
-        for values in sparse_values:
-            values.mul_(scale.to(values.device))
+        for param in shared:
+            param.grad = _scaled(grads.pop(param), scale)
+    torch.nn.utils.clip_grads_with_norm_(list(grads), max_norm, norm)
     return norm
+
+
+def _sharing_memory(grads: dict[Tensor, Tensor]) -> list[Tensor]:
+    """The parameters whose gradient is sparse, or overlaps another's."""
+    shared, spans = [], []
+    for param, grad in grads.items():
+        if grad.is_sparse:
+            shared.append(param)
+            grad = sparse_parts(grad)[1]
+        if type(grad) is Tensor and grad.numel():  # FSDP's shards have no address, and never overlap
+            spans.append((grad.data_ptr(), grad.data_ptr() + grad.nbytes, param))
+    spans.sort(key=lambda span: span[0])
+    reach, holder = 0, None
+    for start, end, param in spans:
+        if start < reach:
+            shared += [holder, param]
+        if end > reach:
+            reach, holder = end, param
+    return list(dict.fromkeys(shared))
+
+
+def _scaled(grad: Tensor, scale: Tensor) -> Tensor:
+    if not grad.is_sparse:
+        return grad * scale.to(grad.device)
+    indices, values = sparse_parts(grad)  # torch's own product would coalesce, and wait for the device
+    return torch.sparse_coo_tensor(
+        indices, _scaled(values, scale), grad.shape, check_invariants=False, is_coalesced=grad.is_coalesced()
+    )

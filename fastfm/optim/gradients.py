@@ -1,15 +1,27 @@
 """Opening a sparse gradient for the backend that applies it.
 
-A backend is `fastfm.kernels.gpu.optim` or `fastfm.fallback.optim`, with
+A backend's `optim` module, like `fastfm.optim.plain`, has
 
     summed(table, rows, values)    `[m, ...]`: each touched row's total once, and perhaps rows of zeros
-    update(rule, table, rows, values, moments, step, roundings, settings)
+    update(rule, table, rows, values, moments, step, roundings, settings_on)
+
+where `rule` is "sgd", "adagrad", "rowwise" or "adam", and `settings_on(device)` holds the `StepSettings`.
 """
 
 import math
+from types import ModuleType
 
 import torch
 from torch import Tensor
+
+from fastfm.common.torch_internals import sparse_parts
+from fastfm.dispatch.backends import choose, forced_backend
+from fastfm.optim import plain
+
+
+def row_code_for(table: Tensor) -> ModuleType:
+    backend = choose(forced_backend(), "optim", table, (table,))
+    return plain if backend is None else backend.modules["optim"]
 
 
 def check_sparse(param: Tensor, grad: Tensor) -> None:
@@ -27,9 +39,18 @@ def check_sparse(param: Tensor, grad: Tensor) -> None:
         )
 
 
+def check_shapes(param: Tensor, grad: Tensor, moments: list[Tensor]) -> None:
+    """Kernels trust these, and `.data =` can change a table's."""
+    if grad.shape != param.shape or any(each.shape not in (param.shape, param.shape[:1]) for each in moments):
+        raise ValueError(
+            f"a table now has shape {list(param.shape)}, but its gradient and its optimizer's state have "
+            f"{[list(each.shape) for each in (grad, *moments)]}: make the optimizer again"
+        )
+
+
 def entries(grad: Tensor, *tables: Tensor) -> tuple[Tensor, ...]:
     """`[n]` rows and `[n, ...]` values, then each of `tables` shaped so that those rows index it."""
-    indices, values = grad._indices(), grad._values()
+    indices, values = sparse_parts(grad)
     rows, axes = indices[0], indices.shape[0]
     if axes == 1:
         return rows, values, *tables

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastfm.common.device_cache import in_use
+from fastfm.common.options import StepSettings
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -49,7 +50,7 @@ class Group(dict[str, Any]):
             warnings.warn("a captured step follows changes of lr alone: capture it again", stacklevel=4)
 
     def settings(self, device: torch.device) -> Tensor:
-        """In float64: lr, the gradient's sign, coupled and decoupled decay, eps, lr_decay, beta1, beta2."""
+        """The `StepSettings` in float64. Its first is the learning rate."""
         copy = self._copies.get(device)
         if copy is None:
             check_warmed_up(device)
@@ -75,15 +76,18 @@ class Group(dict[str, Any]):
                 return settings[0].float()
         return float(lr)
 
-    def _read_numbers(self) -> tuple[float, ...]:
-        decay = float(self["weight_decay"])
-        return (
-            torch.nan if isinstance(self["lr"], Tensor) else float(self["lr"]),
-            -1.0 if self["maximize"] else 1.0,
-            *((0.0, decay) if self.get("decoupled_weight_decay") else (decay, 0.0)),
-            float(self.get("eps", 0)),
-            float(self.get("lr_decay", 0)),
-            *map(float, self.get("betas", (0, 0))),
+    def _read_numbers(self) -> StepSettings:
+        decay, decoupled = float(self["weight_decay"]), self.get("decoupled_weight_decay")
+        beta1, beta2 = map(float, self.get("betas", (0, 0)))
+        return StepSettings(
+            lr=torch.nan if isinstance(self["lr"], Tensor) else float(self["lr"]),
+            sign=-1.0 if self["maximize"] else 1.0,
+            coupled_decay=0.0 if decoupled else decay,
+            decoupled_decay=decay if decoupled else 0.0,
+            eps=float(self.get("eps", 0)),
+            lr_decay=float(self.get("lr_decay", 0)),
+            beta1=beta1,
+            beta2=beta2,
         )
 
     def _fixed_options(self) -> tuple:

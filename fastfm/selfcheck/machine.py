@@ -5,7 +5,8 @@ import platform
 import torch
 
 import fastfm
-from fastfm.dispatch.backends import HAS_TRITON
+
+HAS_TRITON = True
 
 
 def device_name(device: torch.device) -> str:

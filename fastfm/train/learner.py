@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fastfm import optim
-from fastfm.dispatch.backends import backend_for
+from fastfm.dispatch.backends import can_be_captured
 from fastfm.train.examples import Examples
 from fastfm.train.network import is_table, lengthened, tables
 
@@ -108,9 +108,8 @@ class Stepper:
         device = examples.ids.device
         self.loss = torch.zeros((), dtype=torch.float64, device=device)
         self.wants_graph = (
-            device.type == "cuda"
+            can_be_captured(examples.ids)
             and steps >= _STEPS_FOR_A_GRAPH
-            and backend_for(examples.ids) == "triton"
             and not torch.are_deterministic_algorithms_enabled()
         )
         self.graph: torch.cuda.CUDAGraph | None = None

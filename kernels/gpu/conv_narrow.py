@@ -181,14 +181,14 @@ def _image_source(x: Tensor | Lookup) -> tuple[Source, Spec]:
 
 
 def forward(
-    out: Tensor,
-    positions: Tensor | None,
+    outputs: list[Tensor],
     x: Tensor | Lookup,
     weight: Tensor,
     bias: Tensor | None,
     options: ConvOptions,
 ) -> None:
     source, spec = _image_source(x)
+    out, positions = outputs if len(outputs) == 2 else (outputs[0], None)
     batch, (filters, _, height, _) = out.shape[0], weight.shape
     _forward(
         cdiv(batch * filters * spec.dim, _FORWARD_BLOCK), out, positions, source, weight.contiguous(),

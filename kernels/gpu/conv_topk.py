@@ -5,12 +5,16 @@ from typing import Any
 from torch import Tensor
 
 from fastfm.common.options import ConvOptions
-from fastfm.kernels.gpu import conv_narrow, conv_wide
+from fastfm.kernels.convolution import WideConvolution
+from fastfm.kernels.gpu import conv_narrow, dense, kmax_pool
 from fastfm.kernels.gpu.selection import max_k
+from fastfm.lookups.ids import some_samples
 from fastfm.lookups.lookup import Lookup
 
+_WIDE = WideConvolution(dense.forward, kmax_pool.select, kmax_pool.put_back)
 
-def _design(weight: Tensor, options: ConvOptions) -> Any:
+
+def _is_narrow(weight: Tensor, options: ConvOptions) -> bool:
     """Narrow while a thread's registers hold the window and the selection, and FMAs beat tensor cores."""
     filters, channels, height, _ = weight.shape
     window = height * options.dilation + 12 * options.stride
@@ -21,14 +25,13 @@ def _design(weight: Tensor, options: ConvOptions) -> Any:
         and min(window, 13 * height) <= 48
         and options.stride <= 8
     )
-    return conv_narrow if fits and channels <= 16 and filters * channels <= 256 else conv_wide
+    return fits and channels <= 16 and filters * channels <= 256
 
 
 def forward(
     outputs: list[Tensor], x: Tensor | Lookup, weight: Tensor, bias: Tensor | None, options: ConvOptions
 ) -> None:
-    positions = outputs[1] if len(outputs) == 2 else None
-    _design(weight, options).forward(outputs[0], positions, x, weight, bias, options)
+    (conv_narrow.forward if _is_narrow(weight, options) else _WIDE.forward)(outputs, x, weight, bias, options)
 
 
 def backward(
@@ -40,4 +43,10 @@ def backward(
     bias: Tensor | None,
     options: ConvOptions,
 ) -> None:
-    _design(weight, options).backward(grad.contiguous(), *outputs, gradients, x, weight, options)
+    if _is_narrow(weight, options):
+        return conv_narrow.backward(grad.contiguous(), outputs[0], outputs[1], gradients, x, weight, options)
+
+    def scatter(of_image: Tensor, samples: slice) -> None:
+        dense.scatter(of_image, gradients[0], some_samples(x, samples), samples.start)
+
+    _WIDE.backward(grad.contiguous(), outputs, gradients, x, weight, options, scatter)

@@ -12,7 +12,6 @@ from fastfm.kernels.gpu.scatter import Sink, close_sink, open_sink, send_rows
 from fastfm.kernels.gpu.source import Source, batch_major, source_of
 from fastfm.kernels.gpu.tiles import field_tiles, locate_tile
 from fastfm.lookups.lookup import Lookup
-from fastfm.lookups.reading import EVERY_SAMPLE
 
 
 @Kernel
@@ -50,22 +49,24 @@ def _scatter(
 
 
 def forward(outputs: list[Tensor], x: Lookup, options: tuple = ()) -> None:
-    source, spec = source_of(x)
-    batch, dims = x.ids.shape[0], block_size(spec.dim, 128)
+    source, spec = source_of(batch_major(x))
+    batch, dims = outputs[0].shape[0], block_size(spec.dim, 128)
     rows = min(2048 // dims, 512)
     _gather(cdiv(batch * spec.fields * spec.partners, rows), outputs[0], source, batch, rows, dims)
 
 
-def scatter(grad: Tensor, gradient: TableGradients, x: Lookup, samples: slice = EVERY_SAMPLE) -> None:
-    """Send `grad` to `gradient`, where `x` holds those `samples` of its lookup."""
-    source, spec = source_of(x)
+def scatter(
+    grad: Tensor, gradient: Tensor | TableGradients, x: Tensor | Lookup, first_sample: int = 0
+) -> None:
+    """Send `grad` to `gradient`, where `x` holds its samples from `first_sample` on."""
+    source, spec = source_of(batch_major(x))
     batch = grad.shape[0]
     sink, tiles = open_sink(gradient, batch), field_tiles(spec, batch)
     grad_source = source_of(batch_major(grad))[0]
     _scatter(
         tiles.programs, grad_source, sink, source, batch, tiles.span, *tiles.constants, num_warps=tiles.warps
     )
-    close_sink(sink, gradient, samples)
+    close_sink(sink, gradient, first_sample)
 
 
 def backward(grad: Tensor, outputs: list[Tensor], gradients: list[Any], x: Lookup, options: tuple) -> None:

@@ -1,6 +1,7 @@
 """FFM, in square tiles of field pairs: x[i, j] and x[j, i] are then both read in runs."""
 
 import functools
+import math
 from typing import Any
 
 import triton
@@ -9,15 +10,14 @@ from torch import Tensor
 
 from fastfm.common.options import FFMOptions
 from fastfm.common.pieces import pieces
-from fastfm.gradients.tables import TableGradients
 from fastfm.kernels.gpu import linear as linear_term
 from fastfm.kernels.gpu.gather import check_ids, load_rows
 from fastfm.kernels.gpu.launch import Kernel, block_size, cdiv
 from fastfm.kernels.gpu.linear import first_order
-from fastfm.kernels.gpu.scatter import Sink, close_sink, open_sink, send_rows
-from fastfm.kernels.gpu.source import Source, Spec, batch_major, optional_source, some_samples, source_of
+from fastfm.kernels.gpu.scatter import Sink, adds_in_order, close_sink, open_sink, send_rows
+from fastfm.kernels.gpu.source import Source, Spec, batch_major, optional_source, source_of
+from fastfm.lookups.ids import some_samples
 from fastfm.lookups.lookup import Lookup
-from fastfm.lookups.reading import EVERY_SAMPLE
 
 
 @triton.jit
@@ -140,11 +140,9 @@ def backward(
         return
     grad, x = batch_major(grad), batch_major(x)
     batch, fields, *row = x.shape
-    parts: Any = [EVERY_SAMPLE]
-    if isinstance(gradient, TableGradients) and not gradient.direct and not any(gradient.x.layout.sparse):
-        parts = pieces(
-            batch, fields * row[0] * (row[1] if len(row) == 2 else 1), grad.device
-        )  # never [B, F, F, D]
+    parts = [slice(0, batch)]
+    if adds_in_order(gradient) and not gradient.sparse_group.tables:  # never list [B, F, F, D] at once
+        parts = pieces(batch, fields * math.prod(row), grad.device)
     for samples in parts:
         source, spec = source_of(some_samples(x, samples), fields)
         part = some_samples(grad, samples)
@@ -154,4 +152,4 @@ def backward(
         _backward(
             count * cdiv(fields, tile), part, sink, source, count, *strides, tile, dims, num_warps=warps
         )
-        close_sink(sink, gradient, samples)
+        close_sink(sink, gradient, samples.start)

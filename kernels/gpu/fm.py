@@ -167,7 +167,7 @@ def backward(
     options: FMOptions,
 ) -> None:
     x_gradient, linear_gradient = gradients
-    if linear is not None and (x_gradient is None or linear.layout.shape[0] != x.shape[1]):
+    if linear is not None and (x_gradient is None or linear.shape[1] != x.shape[1]):
         linear_term.backward(grad, linear_gradient, linear)  # it cannot ride along with x's fields
         linear_gradient = None
     if x_gradient is None:

@@ -10,6 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastfm.common.torch_internals import current_gpu, current_stream
+
 INTERPRETED: bool = triton.knobs.runtime.interpret
 _MAX_PROGRAMS = 2**31 - 1
 
@@ -93,11 +95,11 @@ class Kernel:
         constants, device = arguments[self._dynamic :], tensor.get_device()
         signature = (*key, device, constants)
         known = self._compiled.get(signature)
-        if known is None or device != torch._C._cuda_getDevice():
+        if known is None or device != current_gpu():
             self._launch_through_triton(programs, arguments, (num_warps, registers), tensor.device, signature)
         else:
             run, function, metadata, _ = known
-            stream = torch._C._cuda_getCurrentRawStream(device)
+            stream = current_stream(device)
             run(programs, 1, 1, stream, function, metadata, None, None, None, *raw, *constants)
 
     def _launch_through_triton(

@@ -1,19 +1,32 @@
 """Updating the rows that a sparse gradient names: each one's winning entry applies its total."""
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fastfm.kernels.gpu.launch import Kernel, cdiv
-from fastfm.kernels.gpu.owners import block_entries, entry_tile, sum_at_winners
+from fastfm.kernels.gpu.owners import (
+    BETA1,
+    BETA2,
+    COUPLED_DECAY,
+    DECOUPLED_DECAY,
+    EPS,
+    LR,
+    SIGN,
+    block_entries,
+    entry_tile,
+    sum_at_winners,
+)
 
 _TILE = 1024
 
 
 @triton.jit
 def _round_stochastically(exact: tl.tensor, place: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """The twin of the fallback's: add 16 bits of noise below bfloat16's last, then drop them."""
+    """The twin of `fastfm.optim.plain`'s: add 16 bits of noise below bfloat16's last, then drop them."""
     noise = (place * 0x2C1B3C6D + count * 0x61C88647).to(tl.int32)
     noise = (noise ^ (noise >> 15)) * 0x297A2D39
     noise = (noise ^ (noise >> 15)) * 0x2C1B3C6D
@@ -44,7 +57,7 @@ def _read(
         pointers += (column % INNER).to(tl.int64) * STRIDE2
     grad = tl.load(sums + at * WIDTH + column, mask, 0.0)
     weight = tl.load(pointers, mask, 0.0).to(grad.dtype)
-    sign, decay = tl.load(settings + 1).to(grad.dtype), tl.load(settings + 2).to(grad.dtype)
+    sign, decay = tl.load(settings + SIGN).to(grad.dtype), tl.load(settings + COUPLED_DECAY).to(grad.dtype)
     return pointers, weight, sign * grad + tl.where(decay != 0, decay * weight, 0.0)
 
 
@@ -74,8 +87,8 @@ def _update(
     dtype: tl.constexpr = sums.dtype.element_ty
     at, row, valid = block_entries(rows, count, table_rows, BLOCK)
     won = valid & (tl.load(owner + row, valid, -1) == at) & (tl.load(reach) > (row == 0).to(tl.int32))
-    lr, eps = tl.load(rate).to(dtype), tl.load(settings + 4).to(dtype)
-    shrink = (1 - tl.load(settings) * tl.load(settings + 3)).to(dtype)
+    lr, eps = tl.load(rate).to(dtype), tl.load(settings + EPS).to(dtype)
+    shrink = (1 - tl.load(settings + LR) * tl.load(settings + DECOUPLED_DECAY)).to(dtype)
     if RULE == "rowwise":
         total = tl.load(squares + row, won, 1.0)
         for start in range(0, WIDTH, COLUMNS):
@@ -93,8 +106,8 @@ def _update(
         )
         if RULE == "adam":
             square, mean = tl.load(squares + place, mask, 1.0), tl.load(means + place, mask, 0.0)
-            square += (1 - tl.load(settings + 7)).to(dtype) * (grad * grad - square)
-            grad = mean + (1 - tl.load(settings + 6)).to(dtype) * (grad - mean)
+            square += (1 - tl.load(settings + BETA2)).to(dtype) * (grad * grad - square)
+            grad = mean + (1 - tl.load(settings + BETA1)).to(dtype) * (grad - mean)
         elif RULE == "adagrad":
             square = tl.load(squares + place, mask, 1.0) + grad * grad
         elif RULE == "rowwise":
@@ -130,16 +143,15 @@ def update(
     moments: list[Tensor],
     step: Tensor,
     roundings: Tensor | None,
-    settings: Tensor,
+    settings_on: Callable[[torch.device], Tensor],
 ) -> None:
     if not values.numel():
         step.add_(1)
         return
+    settings = settings_on(table.device)
     rows, sums, scratch = sum_at_winners(table, rows, values, step, settings)
     count, width = sums.shape
     means, squares = (None, None, *moments)[-2:]
-    if squares is not None and squares.shape != table.shape:
-        rule = "rowwise"
     layout: tuple[int, ...]
     if table.is_contiguous():
         layout = (width, width, 0, 1)
@@ -150,4 +162,3 @@ def update(
     block, columns = entry_tile(width, _TILE)
     tensors = (rows, sums, *scratch, settings, table, means, squares, roundings)
     _update(cdiv(count, block), *tensors, count, table.shape[0], rule, width, block, columns, *layout)
-    torch.autograd.graph.increment_version(table)

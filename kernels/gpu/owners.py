@@ -15,20 +15,25 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.nn import functional
 
 from fastfm.common.checks import sum_dtype
+from fastfm.common.options import StepSettings
+from fastfm.gradients.listing import sum_into_first
 from fastfm.kernels.gpu.duplicates import combine_duplicates
 from fastfm.kernels.gpu.launch import Kernel, block_size, cdiv
 
 _TILE, _MAX_ENTRIES, _MAX_COLUMNS = 2048, 256, 128
 _ROUNDS = 3
+# Where each of the `StepSettings` stands in the `settings` tensor.
+LR, SIGN, COUPLED_DECAY, DECOUPLED_DECAY, EPS, LR_DECAY, BETA1, BETA2 = (
+    tl.constexpr(at) for at in range(len(StepSettings.__annotations__))
+)
 
 
 class _Scratch(NamedTuple):
     owner: Tensor  # [V] int32
-    # Blank entries stand for padding: -0.0, or on row 0 either zero, as coalescing
-    # loses the sign. 0: every entry is blank; 1: those of row 0 are; 2: row 0 is touched.
+    # Blank entries stand for padding: `PADDING_GRADIENT`, or on row 0 either zero, as coalescing loses the
+    # sign. 0: every entry is blank; 1: those of row 0 are; 2: row 0 is touched.
     reach: Tensor
     rate: Tensor  # this step's learning rate, with its corrections
 
@@ -105,8 +110,8 @@ def _merge(
         tl.atomic_max(reach, tl.max(mark) >> 1, sem="relaxed")
         if tl.program_id(0) == 0:
             steps = (tl.atomic_add(step, 1.0, sem="relaxed") + 1).to(tl.float64)
-            lr = tl.load(settings) / (1 + (steps - 1) * tl.load(settings + 5))
-            first, second = _power(tl.load(settings + 6), steps), _power(tl.load(settings + 7), steps)
+            lr = tl.load(settings + LR) / (1 + (steps - 1) * tl.load(settings + LR_DECAY))
+            first, second = _power(tl.load(settings + BETA1), steps), _power(tl.load(settings + BETA2), steps)
             tl.store(rate, lr * tl.sqrt(1 - second) / (1 - first))
 
 
@@ -128,8 +133,8 @@ def sum_at_winners(
     if count >= 2**31:
         raise ValueError(f"a sparse gradient must have under 2^31 entries, got {count}: split the batch")
     width = values.numel() // count
-    if torch.are_deterministic_algorithms_enabled():
-        rows, values = _summed_in_order(rows, values.reshape(count, width).to(dtype))
+    if torch.are_deterministic_algorithms_enabled():  # all but one entry of a row then add zero
+        values = sum_into_first(rows, values.to(dtype))
     rows, values = rows.contiguous(), values.contiguous()
     sums, marks = values.new_empty((count, width), dtype=dtype), rows.new_empty(count, dtype=torch.int8)
     owner, reach, rate = scratch = _scratch_of(table)
@@ -138,13 +143,6 @@ def sum_at_winners(
     _claim(programs, rows, values, sums, marks, owner, reach, *sizes, _ROUNDS)
     _merge(programs, rows, sums, marks, owner, reach, rate, step, settings, *sizes)
     return rows, sums, scratch
-
-
-def _summed_in_order(rows: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's last entry takes its total and the others zero, so the order of atomics cannot matter."""
-    rows, order = rows.sort(stable=True)
-    sums = functional.embedding_bag(order, values, torch.searchsorted(rows, rows), mode="sum")
-    return rows, torch.where(sums == 0, sums.copysign(values[order]), sums)  # -0.0 keeps its meaning
 
 
 def _scratch_of(table: Tensor) -> _Scratch:

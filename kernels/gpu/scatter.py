@@ -8,19 +8,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastfm.common.checks import sum_dtype
 from fastfm.common.device_cache import in_use, upload
+from fastfm.gradients.listing import add_listed
 from fastfm.gradients.tables import TableGradients
 from fastfm.kernels.gpu.duplicates import combine_duplicates
 from fastfm.kernels.gpu.gather import find_row, open_bag, stored_row
 from fastfm.kernels.gpu.launch import static
 from fastfm.kernels.gpu.source import FROZEN, Source
 from fastfm.lookups.layout import Layout
-from fastfm.lookups.reading import EVERY_SAMPLE
 
 _STORED = static("stored")  # a dense input's gradient, [B, F, ...]
 _TRANSPOSED = static("transposed")  # the same, as [B, partners, F, D]
 _ADDED = static("added")  # atomically, into the tables' gradient
-_LISTED = static("listed")  # [F, B, ...], for `TableGradients.add` to make sparse or to sum in a fixed order
+_LISTED = static("listed")  # [F, B, ...], for `add_listed` to make sparse or to sum in a fixed order
 
 
 class Sink(NamedTuple):
@@ -43,18 +44,22 @@ def open_sink(gradient: Tensor | TableGradients | None, batch: int, partners_fir
             if gradient is None
             else Sink(gradient, None, None, _TRANSPOSED if partners_first else _STORED)
         )
-    layout = gradient.x.layout
-    if not gradient.direct:
-        return Sink(gradient.dense.new_empty(layout.shape[0], batch, *layout.shape[1:]), None, None, _LISTED)
-    starts = None
-    if len(gradient.starts) > 1:
-        starts = in_use(_starts_by_field(layout, tuple(gradient.starts), gradient.dense.device))
-    return Sink(gradient.dense if any(gradient.wanted) else None, gradient.values, starts, _ADDED)
+    x, dtype, group = gradient.x, sum_dtype(gradient.x.dtype), gradient.dense_group
+    if adds_in_order(gradient) or gradient.sparse_group.tables:
+        fields, *row = x.layout.shape
+        return Sink(x.tables[0].new_empty(fields, batch, *row, dtype=dtype), None, None, _LISTED)
+    starts = in_use(_starts_by_field(x.layout, group.starts, x.device)) if len(x.tables) > 1 else None
+    rows = gradient.start_dense(dtype) if group.tables else None
+    return Sink(rows, gradient.start_values(dtype), starts, _ADDED)
 
 
-def close_sink(sink: Sink, gradient: Any, samples: slice = EVERY_SAMPLE) -> None:
+def adds_in_order(gradient: Any) -> bool:
+    return isinstance(gradient, TableGradients) and torch.are_deterministic_algorithms_enabled()
+
+
+def close_sink(sink: Sink, gradient: Any, first_sample: int = 0) -> None:
     if sink.mode is _LISTED and sink.rows is not None:
-        gradient.add(samples, sink.rows.transpose(0, 1))
+        add_listed(gradient, slice(first_sample, first_sample + sink.rows.shape[1]), sink.rows)
 
 
 @functools.lru_cache(maxsize=256)

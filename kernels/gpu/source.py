@@ -16,7 +16,6 @@ from fastfm.common.device_cache import in_use, upload
 from fastfm.kernels.gpu.launch import static
 from fastfm.lookups.layout import Layout
 from fastfm.lookups.lookup import Lookup
-from fastfm.lookups.reading import EVERY_SAMPLE
 
 # The rows of `Source.fields`, an int64 [11, F]. With `by_partner`, the last four go by partner.
 SIZE, OFFSET, PADDING, FROZEN, START, WIDTH, MEAN, ADDRESS, ROW_STRIDE, PARTNER_STRIDE, D_STRIDE = (
@@ -77,17 +76,10 @@ def batch_major(tensor: _Input) -> _Input:
     return tensor if outer == 0 or outer >= max(inner, default=0) else tensor.contiguous()
 
 
-def some_samples(x: _Input, samples: slice) -> _Input:
-    if samples is EVERY_SAMPLE:
-        return x
-    if isinstance(x, Lookup):
-        return Lookup(x.ids[samples], None if x.values is None else x.values[samples], x.tables, x.layout)
-    return x[samples]
-
-
 def source_of(x: Tensor | Lookup, partners: int | None = None) -> tuple[Source, Spec]:
-    """A dense `x` is `[B, F, D]` or `[B, F, partners, D]`. `partners` splits a lookup's flat rows."""
+    """A dense `x` is `[B, F, D]` or `[B, F, partners, D]`. `partners` splits flat rows."""
     if isinstance(x, Tensor):
+        x = x.unflatten(2, (partners, -1)) if partners and x.ndim == 3 else x
         spec, marked = _dense_spec(x.shape[1:], x.stride(), x.dtype)
         return Source(x, None, None, None, marked), spec
     table = x.tables[0]

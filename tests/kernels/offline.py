@@ -16,7 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import fastfm
-from fastfm.dispatch import guards
+from fastfm.dispatch import definition, guards
 from fastfm.kernels.gpu import launch
 from tests.kernels.cases import CASES
 
@@ -63,6 +63,7 @@ def compile_case(name):
 
     launch.Kernel._launch_through_triton = compile_instead
     guards.needs_dispatcher = lambda *_: False
+    definition.check_ids = lambda *_: None
     with fastfm.backend("triton"), torch.device("meta"):
         result = CASES[name]()
         if result is not None and result.requires_grad:

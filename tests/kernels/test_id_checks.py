@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fastfm
-from fastfm.lookups import reading
+from fastfm.dispatch import definition
 from tests.ops.cases import KINDS, OPS, Inputs, case
 
 interpreter = pytest.importorskip("triton.runtime.interpreter")
@@ -19,7 +19,7 @@ def only_kernels_check(monkeypatch):
     monkeypatch.setattr(
         builder, "options", dataclasses.replace(builder.options, debug=True, sanitize_overflow=False)
     )
-    monkeypatch.setattr(reading, "check_ids", lambda x: None)
+    monkeypatch.setattr(definition, "check_ids", lambda ids, layout: None)
     with fastfm.backend("triton"), torch.no_grad():
         yield
 

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastfm
 from fastfm import reference
+from fastfm.dispatch.backends import backend_for
 
 OPS = ("dense", "fm", "bi_interaction", "pairwise_dot", "fwfm", "ffm", "conv_topk")
 SHAPE = (5, 5, 8)  # B, F, D. Shared wherever possible, since each new shape compiles kernels on a GPU.
@@ -227,16 +228,12 @@ def check(device, draw, dtype=torch.float32, *, tolerance=None, view=None, **num
 
 
 def is_interpreted(device):
-    return device.type == "cpu" and fastfm.dispatch.backends.backend_for(torch.empty(0)) == "triton"
+    return device.type == "cpu" and backend_for(torch.empty(0)) == "triton"
 
 
 def spare_compiling(device, redundant):
     """Skip, on a GPU, a case whose kernels only recombine code that other cases compile."""
-    if (
-        redundant
-        and device.type == "cuda"
-        and fastfm.dispatch.backends.backend_for(torch.empty(0)) == "triton"
-    ):
+    if redundant and device.type == "cuda" and backend_for(torch.empty(0)) == "triton":
         pytest.skip("saves compiling; runs under the interpreter")
 
 

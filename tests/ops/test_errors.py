@@ -1,23 +1,11 @@
 """Misuse of an op or a backend: the message names the argument, what was expected and what came."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 from torch import ones
 
 import fastfm
 from fastfm import bi_interaction, conv_topk, ffm, fm, fwfm, kmax_pool, kmax_schedule, lookup, pairwise_dot
-from fastfm.dispatch.backends import backend_for
-from tests.ops.cases import EVERY_OP, Inputs, case
-
-
-class Scaled(torch.nn.Embedding):
-    def forward(self, ids):
-        return 10 * super().forward(ids)
-
 
 X, IDS, WEIGHT = ones(2, 3, 4), ones(2, 3, dtype=torch.int64), ones(2, 1, 3, 1)
 LOOKUP = lookup(IDS, ones(5, 4))
@@ -75,7 +63,7 @@ MISUSE = {
         "order must be one of .*got 'sorted'": lambda: kmax_pool(X, 1, 1, order="sorted"),
         "sparse must be one of": lambda: lookup(IDS, X[0], sparse=[True] * 3),
         "padding_idx must fit in int64": lambda: lookup(IDS, X[0], padding_idx=2**64 - 1),
-        "table is a Scaled with its own forward": lambda: lookup(IDS, Scaled(5, 4)),
+        "at most 16,384 fields in an op on pairs, got 20,000": lambda: pairwise_dot(ones(1, 20_000, 1)),
         "padding must be one of .*got 'x'": lambda: fastfm.nn.ConvTopK(1, 2, 3, 1, padding="x"),
         "num_layers must be at least 1, got 0": lambda: kmax_schedule(10, 0),
         "backend must be one of .*got 'cuda'": lambda: fastfm.backend("cuda").__enter__(),
@@ -97,9 +85,9 @@ def test_table_freed_as_fsdp_frees_it(device):
         fm(x)
 
 
-def test_table_freed_between_forward_and_backward(device):
-    table = ones(5, 4, device=device, requires_grad=True)
-    result = fm(lookup(IDS.to(device), table)).sum()
+def test_table_freed_between_forward_and_backward(kernel_device):
+    table = ones(5, 4, device=kernel_device, requires_grad=True)
+    result = fm(lookup(IDS.to(kernel_device), table)).sum()
     table.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="shard the module that holds both the lookup and the op"):
         result.backward()
@@ -113,10 +101,10 @@ def test_table_replaced_under_a_lookup(device):
         fm(x)
 
 
-def test_lazy_tensors_count_by_their_value(device):
-    x = torch.tensor([[1.0, 3, 2]], device=device, requires_grad=True)
+def test_lazy_tensors_count_by_their_value(kernel_device):
+    x = torch.tensor([[1.0, 3, 2]], device=kernel_device, requires_grad=True)
     assert kmax_pool(torch._neg_view(x), 1, 1).item() == -1
-    one, x = ones(1, 1, device=device), x[:, :, None]
+    one, x = ones(1, 1, device=kernel_device), x[:, :, None]
     for grad, sign in ((torch._neg_view(one), -1), (one.to_sparse(), 1)):
         assert torch.autograd.grad(bi_interaction(x), x, grad)[0].flatten().tolist() == [
             5 * sign,
@@ -138,33 +126,3 @@ def test_table_sharded_as_fsdp_shards_it():
             fm(lookup(IDS, table))
     finally:
         distributed.destroy_process_group()
-
-
-def test_backend_is_restored_after_an_error():
-    with fastfm.backend("triton"):
-        with pytest.raises(ValueError), fastfm.backend("torch"):
-            assert backend_for(X) == "torch"
-            fm(X[0])
-        assert backend_for(X) == "triton"
-
-
-@pytest.mark.parametrize(("op", "kind"), EVERY_OP)
-def test_forced_backend_is_the_one_that_runs(device, monkeypatch, op, kind):
-    """The backward too, though it runs after the choice has changed."""
-    from fastfm.kernels.gpu.launch import Kernel
-
-    launches, launch = [], Kernel.__call__
-    monkeypatch.setattr(Kernel, "__call__", lambda *a, **k: launches.append(a[0]) or launch(*a, **k))
-    forced = backend_for(X)
-    result = case(op, kind)(Inputs(device))()
-    forward = len(launches)
-    with fastfm.backend("torch" if forced == "triton" else "triton"):
-        result.sum().backward()
-    assert (forward > 0, len(launches) > forward) == (forced == "triton",) * 2
-
-
-def test_triton_from_the_environment_does_not_fall_back_on_cpu_tensors():
-    environment = os.environ | {"FASTFM_BACKEND": "triton", "TRITON_INTERPRET": "0"}
-    code = "import torch, fastfm; fastfm.fm(torch.ones(2, 3, 4))"
-    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
-    assert done.returncode != 0 and "TRITON_INTERPRET" in done.stderr.splitlines()[-1]

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import fastfm
 from fastfm import reference
 from tests.ops.cases import (
     EVERY_OP,
@@ -216,17 +217,30 @@ def test_backward_overwrites_nothing_and_can_run_again(device, op, kind):
         assert_same(tensor, copy)
 
 
-@pytest.mark.parametrize(("op", "kind"), EVERY_OP)
-def test_second_derivative_is_refused(device, op, kind):
-    t = Inputs(device)
-    result, leaves = case(op, kind)(t)(), list(t.leaves.values())
-    with pytest.raises(RuntimeError, match=r"fastfm\.reference"):
-        gradient = torch.autograd.grad(result.sum(), leaves, create_graph=True)[0]
-        torch.autograd.grad(gradient.square().sum(), leaves)
+@pytest.mark.parametrize(("op", "kind"), [*EVERY_OP, ("fm", "everything"), ("dense", "sparse")])
+def test_second_derivatives(device, op, kind):
+    def penalty_gradients(t, *library):
+        result, leaves = case(op, kind)(t)(*library), list(t.leaves.values())
+        slopes = torch.autograd.grad(result.sin().sum(), leaves, create_graph=True)
+        return differentiate(sum(slope.to_dense().square().sum() for slope in slopes), t)
+
+    expected = penalty_gradients(Inputs("cpu", torch.float64), reference)
+    for name, found in penalty_gradients(Inputs(device, torch.float64)).items():
+        assert_near(found, expected[name], 1e-10, name)
 
 
-def test_table_changed_before_the_backward_is_refused(device):
-    t = Inputs(device)
+def test_second_derivative_counts_a_derived_operand_once(device):
+    x = torch.randn(5, 5, 8, device=device, requires_grad=True)
+    found, expected = (
+        torch.autograd.grad(ops.pairwise_dot(x, first=x.sum(1)).sum(), x, create_graph=True)[0]
+        for ops in (fastfm, reference)
+    )
+    assert_near(found, expected, TOLERANCE[torch.float32])
+
+
+def test_table_changed_before_the_backward_is_refused(kernel_device):
+    """The kernels read it again. Plain PyTorch keeps the rows that it read."""
+    t = Inputs(kernel_device)
     result = case("fm")(t)()
     t.leaves["table0"].detach().add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):

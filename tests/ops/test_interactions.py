@@ -1,5 +1,8 @@
 """fm, bi_interaction, pairwise_dot, fwfm and ffm: their options, large shapes and accuracy."""
 
+import functools
+import tracemalloc
+
 import pytest
 import torch
 
@@ -156,3 +159,37 @@ def test_ffm_ignores_what_a_field_shows_to_itself(device):
     result = call()
     assert_near(result, expected, 0)
     assert not torch.autograd.grad(result.sum(), x)[0].diagonal(0, 1, 2).any()
+
+
+@pytest.mark.parametrize("field", [0, 20, 38])
+@pytest.mark.parametrize("factor", [1e5, 1e12])
+def test_a_huge_field_among_many_cancels_nothing(device, field, factor):
+    x = torch.rand(2, 39, 16)
+    x[0, field] *= factor
+    found = []
+    for library, given in ((fastfm, x.to(device)), (reference, x.double())):
+        result = library.fm(given.requires_grad_())
+        found.append((result.double().cpu(), torch.autograd.grad(result.sum(), given)[0].double().cpu()))
+    torch.testing.assert_close(*found, rtol=1e-6, atol=0)
+
+
+def test_the_matmul_precision_flag_has_no_say_over_fm(device, request):
+    flags = torch.backends.mkldnn.matmul
+    request.addfinalizer(functools.partial(setattr, flags, "fp32_precision", flags.fp32_precision))
+    flags.fp32_precision = "bf16"
+    check(device, case("fm", shape=(5, 39, 16)))
+
+
+@pytest.mark.parametrize("op", ["pairwise_dot", "fwfm"])
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+def test_thousands_of_fields_cost_no_python_objects_by_pair(op, backend):
+    with fastfm.backend(backend):
+        check(torch.device("cpu"), case(op, "tensor", (1, 5, 2)))  # compiles
+        call = case(op, "stacked", (1, 1500, 2))(Inputs("cpu"))
+        tracemalloc.start()
+        result = call()
+        result.sum().backward()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < 1500**2 * 4
+    assert_near(result, call(reference), 1e-4)

@@ -96,23 +96,25 @@ def test_measure_sees_the_reference_allocate(device):
     ],
     ids=label,
 )
-def test_no_large_intermediate(device, op, kind, dim, options, forbidden):
+def test_no_large_intermediate(kernel_device, op, kind, dim, options, forbidden):
     """All that a training step allocates is less than the one float32 tensor that fusing does away with."""
 
     def peak(batch):
-        return training_peak(device, case(op, kind, (batch, 39, dim), **options), device.type == "cuda")
+        return training_peak(
+            kernel_device, case(op, kind, (batch, 39, dim), **options), kernel_device.type == "cuda"
+        )
 
-    if is_interpreted(device):  # too slow for a batch that dwarfs the tables' gradients
+    if is_interpreted(kernel_device):  # too slow for a batch that dwarfs the tables' gradients
         assert peak(2) - peak(1) < 4 * math.prod(forbidden)
     else:
-        batch = 2**18 if device.type == "cuda" else 2**14
+        batch = 2**18 if kernel_device.type == "cuda" else 2**14
         assert peak(batch) < 4 * batch * math.prod(forbidden)
 
 
-def test_wide_conv_topk_keeps_only_its_result_and_positions(device):
-    call = case("conv_topk", "tensor", (2, 7, 16), channels=64, filters=128, height=5)(Inputs(device))
+def test_wide_conv_topk_keeps_only_its_result_and_positions(kernel_device):
+    call = case("conv_topk", "tensor", (2, 7, 16), channels=64, filters=128, height=5)(Inputs(kernel_device))
     call()
-    with measured(device) as memory:
+    with measured(kernel_device) as memory:
         result = call()
         gc.collect()  # the interpreter holds a kernel's arguments in reference cycles
     assert 4 * result.numel() <= memory.held <= 5 * result.numel() + 1024

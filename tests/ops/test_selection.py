@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import fastfm
 from fastfm import reference
+from fastfm.dispatch.backends import backend_for
 from tests.ops.cases import (
     KINDS,
     TOLERANCE,
@@ -117,6 +118,8 @@ def test_kmax_pool_tells_neighbouring_floats_apart(device, dtype):
 def test_kmax_pool_on_integers(device, dtype):
     low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
     x = torch.tensor([[high - 1, low, high, 0, high - 2], [low, low, low + 1, low, low]], dtype=dtype)
+    if backend_for(x) == "numba":
+        pytest.skip("declined; test_backends.py has that")
     assert fastfm.kmax_pool(x.to(device), 3, 1).tolist() == [[high, high - 1, high - 2], [low + 1, low, low]]
 
 
@@ -283,3 +286,18 @@ def test_tanh_is_accurate_near_zero(device):
 )
 def test_kmax_schedule(arguments, expected):
     assert fastfm.kmax_schedule(*arguments) == expected
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_column_of_nothing_but_padding(device, stride):
+    shapes = (2, 0, 4), (3, 1, 2, 1), (3,)
+    x, weight, bias = (torch.randn(shape, device=device, requires_grad=True) for shape in shapes)
+    result = fastfm.conv_topk(x, weight, bias, k=1, padding=2, stride=stride)
+    result.sum().backward()
+    assert result.equal(bias[:, None, None].expand(2, 3, 1, 4))
+    assert not weight.grad.any() and bias.grad.tolist() == [8, 8, 8]
+
+
+def test_kmax_pool_keeps_the_sign_of_a_zero(device):
+    x = torch.tensor([[-1, -0.0, 0.0, -0.0]], device=device)
+    assert fastfm.kmax_pool(x, 3, 1).signbit().tolist() == [[True, False, True]]

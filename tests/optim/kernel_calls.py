@@ -23,4 +23,4 @@ def launch_optimizer_kernels(device="cpu", entries=4096 * 39, table_rows=1000):
         values = table.new_zeros(entries, width)
         moment = torch.ones(table_rows, device=device) if rule == "rowwise" else torch.ones_like(table)
         roundings = rows.new_zeros(()) if dtype == torch.bfloat16 else None
-        optim.update(rule, table, rows, values, [moment] * count, step, roundings, settings)
+        optim.update(rule, table, rows, values, [moment] * count, step, roundings, lambda device: settings)

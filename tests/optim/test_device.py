@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 import fastfm
 from examples import cuda_graph_deepfm
 from fastfm import optim
+from fastfm.dispatch.backends import backend_for
 from fastfm.optim import group
 from tests.optim.tables import OURS, coo, new_table, random_gradient, run, twin
 
@@ -39,7 +40,8 @@ def test_many_blocks_on_the_same_rows(gpu, rule, width):
 def test_deterministic_mode_repeats_every_bit(device, deterministic):
     table = new_table(device)
     gradient = random_gradient(table, 100_000 if device.type == "cuda" else 300)
-    blank = coo(table, [0, 0], torch.full((2, 8), -0.0))
+    padding = 2 if backend_for(table) == "triton" else 0  # no other backend's gradients hold any
+    blank = coo(table, [0] * padding, torch.full((padding, 8), -0.0))
     results = []
     for each in (twin(table) for _ in range(3)):
         each.grad = gradient.clone()
@@ -59,9 +61,10 @@ def test_a_table_past_2_to_the_31_elements(gpu):
     assert_close(table[[1, 2, last - 1, last], 7].tolist(), [0.0, -1.0, 0.0, -1.0], rtol=0.01, atol=0)
 
 
-def test_a_row_outside_the_table_is_refused():
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+def test_a_row_outside_the_table_is_refused(backend):
     table = new_table("cpu")
-    with pytest.raises(IndexError, match="rows -1 to 3, but its table has 50"):
+    with fastfm.backend(backend), pytest.raises(IndexError, match="rows -1 to 3, but its table has 50"):
         run(optim.SGD([table]), table, [coo(table, [3, -1], torch.ones(2, 8))])
 
 
@@ -148,7 +151,8 @@ def test_a_plain_step_never_waits_for_the_device(gpu):
 
 
 def test_the_deepfm_example_learns():
-    model, losses = cuda_graph_deepfm.train("cpu", capture=False, steps=60)
+    with fastfm.backend("torch"):  # whose gradients, like a GPU's, have an entry for each id
+        model, losses = cuda_graph_deepfm.train("cpu", capture=False, steps=60)
     assert losses[-5:].mean() < 0.5 < losses[0]
     assert model.embedding.weight.grad._nnz() == cuda_graph_deepfm.BATCH * 8  # one gradient, not two
 

@@ -154,6 +154,8 @@ def test_an_overflow_stays_in_its_row(device):
 @pytest.mark.parametrize("rule", OURS)
 def test_a_gradient_of_negative_zeros_moves_nothing(device, rule):
     table = new_table(device)
+    if backend_for(table) != "triton":
+        pytest.skip("only Triton's gradients hold padding")
     optimizer = OURS[rule]([table], lr=0.1, weight_decay=0.1)
     start = run(optimizer, table, [coo(table, [0, 5], torch.randn(2, 8))]).clone()
     assert torch.equal(run(optimizer, table, [coo(table, [0, 5, 0], torch.full((3, 8), -0.0))]), start)
@@ -169,14 +171,26 @@ def test_padding_that_lost_its_sign_to_coalescing_moves_nothing(device):
     table = new_table(device)
     start = table.detach().clone()
     run(optim.SGD([table], lr=0.1, weight_decay=1), table, [coo(table, [0, 5], torch.zeros(2, 8))])
-    expected = [0, 5] if table.is_cpu and backend_for(table) == "torch" else [5]
+    expected = [0, 5] if table.is_cpu and backend_for(table) != "triton" else [5]
     assert (table != start).any(1).nonzero().flatten().tolist() == expected
 
 
-def test_a_step_between_forward_and_backward_is_noticed(device):
-    table = new_table(device)
-    loss = table.square().sum()
-    run(optim.SGD([table]), table, [random_gradient(table)])
+@pytest.mark.parametrize("rule", OURS)
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_step_between_forward_and_backward_is_noticed(device, rule, sparse, dtype):
+    table = new_table(device, dtype=dtype)
+    loss, gradient = table.square().sum(), random_gradient(table)
+    run(OURS[rule]([table]), table, [gradient if sparse else gradient.to_dense()])
     table.grad = None
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_a_table_resized_under_its_optimizer_is_refused(device):
+    table = new_table(device)
+    optimizer = optim.Adam([table])
+    run(optimizer, table, [random_gradient(table)])
+    table.data = torch.zeros(2 * ROWS, 8, device=device)
+    with pytest.raises(ValueError, match=r"now has shape \[100, 8\]"):
+        run(optimizer, table, [random_gradient(table)])

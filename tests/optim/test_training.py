@@ -235,6 +235,20 @@ def test_clipping_counts_a_sparse_gradient_as_its_dense_form(device, norm_type, 
     assert_close([param.grad.to_dense() for param in params[:3]], [other.grad for other in others[:3]])
 
 
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("through_lookups", [False, True])
+def test_clipping_scales_gradients_that_share_memory_once(device, sparse, through_lookups):
+    tables = [nn.Embedding(9, 4, sparse=sparse, device=device) for _ in range(2)]
+    shifts = [torch.zeros(24, device=device, requires_grad=True) for _ in range(2)]
+    ids, params = torch.randint(9, (6, 1), device=device), [table.weight for table in tables] + shifts
+    rows = [fastfm.lookup(ids, table).dense() if through_lookups else table(ids) for table in tables]
+    (rows[0] + rows[1] + shifts[0].view(6, 1, 4) + shifts[1].view(6, 1, 4)).square().sum().backward()
+    before = [param.grad.to_dense().clone() for param in params]
+    norm = optim.clip_grad_norm_([*params, params[0]], 1.0)
+    assert_close(norm, nn.utils.get_total_norm(before))
+    assert_close([param.grad.to_dense() for param in params], [each / norm for each in before])
+
+
 def test_clipping_reports_an_overflow(device):
     table = new_table(device)
     table.grad = coo(table, [1], torch.full((1, 8), torch.inf))

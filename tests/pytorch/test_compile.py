@@ -32,6 +32,14 @@ def test_inductor_takes_options_as_arguments_with_dynamic_true(native):
             assert_agree(compiled(*arguments), score(*arguments))
 
 
+def test_the_plain_backend_compiles_whole(model, native):
+    compiled = torch.compile(model.to(native), fullgraph=True, dynamic=True, backend="aot_eager")
+    for batch, stance in [(6, "default"), (9, "fail_on_recompile")]:
+        inputs = sample(batch, native)
+        with fastfm.backend("torch"), torch.compiler.set_stance(stance):
+            assert_agree(run(compiled, model, inputs), run(model, model, inputs))
+
+
 def test_compiled_inference_under_autocast(model, native):
     compiled = torch.compile(model.to(native), fullgraph=True, backend="aot_eager")
     inputs = sample(6, native)
@@ -80,9 +88,10 @@ def test_sparse_lookups_train_under_inductor(native):
     assert_agree(other.state_dict(), eager.state_dict())
 
 
-def test_a_bad_id_raises_from_a_compiled_graph():
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+def test_a_bad_id_raises_from_a_compiled_graph(backend):
     compiled = torch.compile(nn.Sequential(fastfm.nn.FactorizationMachine(SIZES, DIM)), backend="aot_eager")
-    with pytest.raises(IndexError, match="id 3 is outside field 1"):
+    with fastfm.backend(backend), pytest.raises(IndexError, match="id 3 is outside field 1"):
         compiled(torch.tensor([[0, 3, 0, 0]]))
 
 

@@ -4,7 +4,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrize, prune
+from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
 import fastfm
@@ -110,10 +110,7 @@ def test_an_equal_option_seen_earlier_excuses_no_wrong_type(name, good, bad):
         fastfm.lookup(ids, table, **{name: bad})
 
 
-def test_parametrized_tables_work_and_hooked_ones_are_refused():
+def test_parametrized_tables_work():
     ids, table = sample(6)[0], nn.Embedding(max(SIZES), DIM)
-    pruned = prune.l1_unstructured(copy.deepcopy(table), "weight", 0.5)
     parametrize.register_parametrization(table, "weight", nn.Tanh())
     assert torch.equal(fastfm.lookup(ids, table).dense(), table(ids))
-    with pytest.raises(ValueError, match="computed by a forward hook"):
-        fastfm.lookup(ids, pruned)

@@ -36,6 +36,25 @@ def test_a_lookup_enters_and_leaves_an_exported_module(model):
     assert_agree(stack(look(ids)), model.stack(model.embedding(ids)))
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("bad", [SIZES[1], -2])
+def test_an_exported_model_fails_on_an_id_of_another_field(bad):
+    onnxruntime = require("onnxruntime")
+    require("onnxscript")
+    machine, ids = fastfm.nn.FactorizationMachine(SIZES, DIM, std=0.5, padding_idx=-1).eval(), sample(6)[0]
+    ids[0, 1] = -1
+    exported = export(machine, (ids,)).module()
+    proto = torch.onnx.export(machine, (ids,), verbose=False).model_proto
+    session = onnxruntime.InferenceSession(proto.SerializeToString(), providers=["CPUExecutionProvider"])
+    assert_agree(exported(ids), machine(ids))
+    assert_agree(torch.from_numpy(session.run(None, {"ids": ids.numpy()})[0]), machine(ids))
+    ids[3, 1] = bad
+    with pytest.raises(IndexError):
+        exported(ids)
+    with pytest.raises(Exception, match="out of data bounds"):
+        session.run(None, {"ids": ids.numpy()})
+
+
 def test_a_sparse_model_exports():
     machine, ids = fastfm.nn.FactorizationMachine(SIZES, DIM, sparse=True, std=0.5), sample(9)[0]
     assert_agree(export(machine, (sample(6)[0],)).module()(ids), machine(ids))

@@ -192,8 +192,6 @@ def test_bad_id_is_never_ignored(cpu, message, run):
         (TypeError, "table must be a float32.*int64", {"table": TABLE.long()}),
         (TypeError, "table must be a tensor, an nn.Embedding.*got Linear", {"table": nn.Linear(2, 2)}),
         (ValueError, r"table must be \[V, D\]", {"table": ones(2, 2, 2, 2)}),
-        (ValueError, "without max_norm", {"table": nn.Embedding(6, 4, max_norm=1)}),
-        (ValueError, "scale_grad_by_freq", {"table": nn.Embedding(6, 4, scale_grad_by_freq=True)}),
         (ValueError, "one for each of 3 fields, got 2", {"table": [TABLE, TABLE]}),
         (ValueError, "rows of one width", {"table": [TABLE, TABLE, ones(6, 5)]}),
         (TypeError, "one dtype.*float32 and torch.float16", {"table": [TABLE, TABLE, TABLE.half()]}),

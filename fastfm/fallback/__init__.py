@@ -1,1 +1,0 @@
-"""The PyTorch backend: runs on any device, and is tuned for CPUs."""

@@ -1,0 +1,202 @@
+"""`fastfm.lookup`, and an op's `x` and `linear`. Only this module and `planning` check these arguments."""
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence, ValuesView
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from fastfm.common.checks import FLOATS, as_int, check_choice, check_float_tensor, describe
+from fastfm.common.ddp import protect_running_model
+from fastfm.common.torch_internals import is_intercepted, weight_of
+from fastfm.lookups.lookup import Embeddings, Lookup, ModuleLookup
+from fastfm.lookups.planning import cached_layout, plan_layout
+
+Table: TypeAlias = Tensor | nn.Embedding
+Tables: TypeAlias = Table | Sequence[Table] | ValuesView | nn.ModuleList | nn.ParameterList
+
+_ID_DTYPES = frozenset(getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64))
+_PLAIN_TYPES = {int, str, type(None)}
+_SEQUENCES = (list, tuple, nn.ModuleList, nn.ParameterList, ValuesView)
+
+
+def lookup(
+    ids: Tensor,
+    table: Tables,
+    *,
+    field_sizes: Iterable[int] | None = None,
+    values: Tensor | None = None,
+    padding_idx: int | Iterable[int | None] | None = None,
+    bag_sizes: Iterable[int] | None = None,
+    pool: str | Iterable[str] = "sum",
+    sparse: bool | None = None,
+    by_partner: bool = False,
+) -> Lookup:
+    """Describe a gather, for an op to fuse into its kernel.
+
+    Args:
+        ids: `[B, F]` integers, or `[B, sum(bag_sizes)]`.
+        table: a `[V, D]` tensor or `nn.Embedding`, or one per field.
+        field_sizes: the table holds the fields one after another, and ids count from 0 in each.
+        values: floats shaped like `ids`, multiplied onto the rows.
+        padding_idx: the id that means "absent": a zero row and no gradient. One, or one per field.
+        bag_sizes: how many columns of `ids` pool into each field.
+        pool: "sum", or "mean" over the ids that are not padding. One, or one per field.
+        sparse: whether table gradients are sparse. By default an `nn.Embedding` decides, else dense.
+        by_partner: for `ffm`: table j of F holds what every id shows to field j.
+    """
+    if not isinstance(ids, Tensor) or ids.dtype not in _ID_DTYPES:
+        raise TypeError(f"ids must be an integer tensor (floats lose digits above 2^24), got {describe(ids)}")
+    if ids.ndim != 2:
+        raise ValueError(f"ids must be [B, F], got shape {list(ids.shape)}")
+    if values is not None:
+        check_float_tensor("values", values)
+        if values.shape != ids.shape:
+            raise ValueError(f"values must have ids' shape, {list(ids.shape)}, got {list(values.shape)}")
+    if sparse is not None or by_partner is not False:
+        check_choice("sparse", sparse, (None, False, True))
+        check_choice("by_partner", by_partner, (False, True))
+    options = (
+        None if field_sizes is None else _plain("field_sizes", field_sizes),
+        None if padding_idx is None else _plain("padding_idx", padding_idx),
+        None if bag_sizes is None else _plain("bag_sizes", bag_sizes),
+        pool if type(pool) is str else _plain("pool", pool),
+        sparse,
+        by_partner,
+    )
+    return _bind("table", ids, values, table, options)
+
+
+def check_embeddings(x: Any, ndims: tuple[int, ...] = (3,), form: str = "[B, F, D]") -> tuple[int, ...]:
+    """Check an op's `x` and return its shape."""
+    if not isinstance(x, Lookup):
+        check_float_tensor("x", x)
+    shape = x.shape
+    if len(shape) not in ndims:
+        raise ValueError(f"x must be {form}, got shape {list(shape)}")
+    return shape
+
+
+def first_order(x: Embeddings, linear: Tables | Lookup | None) -> Lookup | None:
+    """An op's `linear` argument as a lookup with one number per row."""
+    if linear is None:
+        return None
+    if isinstance(linear, Lookup):
+        if linear.shape[0] != x.shape[0]:
+            raise ValueError(f"linear must have x's {x.shape[0]} samples, got {linear.ids.shape[0]}")
+    elif isinstance(x, Lookup):
+        linear = _bind("linear", x.ids, x.values, linear, (*x.layout.options[:-1], False))
+        per_field = len(x.tables) > 1 and not x.layout.options.by_partner
+        if per_field and linear.layout.table_rows == (sum(x.layout.table_rows),):
+            raise ValueError(
+                "linear is as long as x's tables together, but x's ids count from 0 in each table; "
+                "pass one per field, or fastfm.lookup(ids, linear, field_sizes=...)"
+            )
+    else:
+        raise TypeError(
+            f"linear must be a fastfm.lookup beside a dense x, which has no ids; got {describe(linear)}"
+        )
+    if linear.layout.shape[1:] != (1,):
+        raise ValueError(f"linear must be [V] or [V, 1], got shape {list(linear.tables[0].shape)}")
+    return linear
+
+
+def _plain(name: str, option: Any) -> Any:
+    """An option as Python values or a tuple of them, fit for a cache key: there 1, 1.0 and True are one."""
+    if type(option) in _PLAIN_TYPES:
+        return option
+    if not isinstance(option, (tuple, list)):
+        if isinstance(option, (set, frozenset, Mapping)):
+            raise TypeError(f"{name} must list the fields in order, got a {type(option).__name__}")
+        option = option.tolist() if hasattr(option, "tolist") else option
+        if isinstance(option, str) or not isinstance(option, Iterable):
+            return _plain_entry(name, option)
+    entries = tuple(option)
+    if set(map(type, entries)) <= _PLAIN_TYPES:
+        return entries
+    return tuple(_plain_entry(f"each of {name}", entry) for entry in entries)
+
+
+def _plain_entry(name: str, entry: Any) -> Any:
+    if entry is None:
+        return None
+    return str(entry) if isinstance(entry, str) or name.endswith("pool") else as_int(name, entry)
+
+
+def _bind(name: str, ids: Tensor, values: Tensor | None, table: Any, options: tuple) -> Lookup:
+    compiling, is_sequence = torch.compiler.is_compiling(), False
+    if not isinstance(table, (nn.Embedding, Tensor)):
+        is_sequence = isinstance(table, _SEQUENCES)
+        if not is_sequence:
+            raise _not_a_table(name, table, "a tensor, an nn.Embedding or a sequence of them")
+    weights, specs, modules = _open_tables(name, table if is_sequence else (table,))
+    slots = tuple(range(len(weights))) if is_sequence else None
+    may_repeat = is_sequence and not options[-1] and not modules
+    if may_repeat and (compiling or len(set(map(id, weights))) < len(weights)):
+        weights, specs, slots = _without_repeats(weights, specs)
+    if compiling:
+        # Table sizes and the column count are part of the model: pin them, should they be symbolic.
+        specs = [(tuple(operator.index(n) for n in shape), *rest) for shape, *rest in specs]
+        layout = plan_layout(name, operator.index(ids.shape[1]), tuple(specs), slots, options)
+    else:
+        layout = cached_layout(name, ids.shape[1], tuple(specs), slots, options)
+        if layout.has_sparse:
+            protect_running_model()
+    if not modules:
+        return Lookup(ids, values, tuple(weights), layout)
+    for slot, module in modules.items():
+        if module.sparse != layout.sparse[slot]:
+            raise ValueError(
+                f"{name} has a hook or a forward of its own, so it is called and makes its own gradient: "
+                f"set its sparse to {layout.sparse[slot]}, or leave out the lookup's"
+            )
+    return ModuleLookup(ids, values, tuple(weights), layout, modules)
+
+
+def _open_tables(name: str, tables: Iterable[Any]) -> tuple[list[Tensor], list[tuple], dict[int, Any]]:
+    """Each table's tensor and its (shape, frozen row, sparse); and by position, the modules to be called."""
+    weights: list[Tensor] = []
+    specs, modules, dtype = [], {}, None
+    for table in tables:
+        weight, frozen, sparse = table, None, False
+        if isinstance(table, nn.Embedding):
+            weight, frozen, sparse = weight_of(table), table.padding_idx, table.sparse
+            if (
+                is_intercepted(table)
+                or table.max_norm is not None
+                or table.scale_grad_by_freq
+                or type(table).forward is not nn.Embedding.forward
+            ):
+                modules[len(weights)] = table
+        if dtype is None or getattr(weight, "dtype", None) != dtype:
+            if not isinstance(weight, Tensor) or weight.dtype not in FLOATS:
+                raise _not_a_table(name, weight, "a float32, float16, bfloat16 or float64 tensor")
+            if dtype is not None:
+                raise TypeError(f"every {name} must have one dtype, got {dtype} and {weight.dtype}")
+            dtype = weight.dtype
+        weights.append(weight)
+        specs.append((weight.shape, frozen, sparse))
+    return weights, specs, modules
+
+
+def _not_a_table(name: str, given: Any, expected: str) -> TypeError:
+    if ".quantized." in type(given).__module__ or getattr(given, "is_quantized", False):
+        return TypeError(
+            f"{name} is quantised, and a lookup reads floating-point tables only: leave the table out of "
+            "quantisation, or call it yourself and give the op its [B, F, D] output"
+        )
+    return TypeError(f"{name} must be {expected}, got {describe(given)}")
+
+
+def _without_repeats(weights: list[Tensor], specs: list[tuple]) -> tuple[list, list, tuple[int, ...]]:
+    """The distinct tables, their specs, and which of them each entry is."""
+    places = {weight: at for at, weight in enumerate(weights)}  # torch 2.11 cannot trace id(tensor)
+    keys = [(places[weight], *spec[1:]) for weight, spec in zip(weights, specs, strict=True)]
+    slots: dict[tuple, int] = {}
+    firsts: list[int] = []
+    for position, key in enumerate(keys):
+        if key not in slots:
+            slots[key] = len(firsts)
+            firsts.append(position)
+    return [weights[at] for at in firsts], [specs[at] for at in firsts], tuple(slots[key] for key in keys)

@@ -1,0 +1,84 @@
+"""Updating the rows that a sparse gradient names, in plain PyTorch."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fastfm.common.checks import check_sparse_rows, sum_dtype
+from fastfm.common.options import StepSettings
+from fastfm.lookups.ids import first_duplicates
+
+
+def summed(table: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    return _totals(table, rows, values)[1]
+
+
+def update(
+    rule: str,
+    table: Tensor,
+    rows: Tensor,
+    values: Tensor,
+    moments: list[Tensor],
+    step: Tensor,
+    roundings: Tensor | None,
+    settings_on: Callable[[torch.device], Tensor],
+) -> None:
+    settings = StepSettings(*settings_on(torch.device("cpu")).tolist())
+    rows, grad = _totals(table, rows, values)
+    rate = settings.rate(step.add_(1).item())
+    if not grad.numel():
+        return
+    weight = _take(table, rows).to(grad.dtype)
+    grad.mul_(settings.sign)
+    if settings.coupled_decay:
+        grad.add_(weight, alpha=settings.coupled_decay)
+    if rule != "sgd":
+        square = _take(moments[-1], rows)
+        if rule == "adam":
+            square.mul_(settings.beta2).addcmul_(grad, grad, value=1 - settings.beta2)
+            grad = _take(moments[0], rows).lerp_(grad, 1 - settings.beta1)
+            _put(moments[0], rows, grad)
+        else:
+            square.add_(grad.square().mean(1, keepdim=True) if rule == "rowwise" else grad.square())
+        _put(moments[-1], rows, square)
+        grad.div_(square.sqrt_().add_(settings.eps))
+    weight.mul_(1 - settings.lr * settings.decoupled_decay).sub_(grad, alpha=rate)
+    if roundings is not None:
+        width = grad.shape[1]
+        places = rows[:, None] * width + torch.arange(width, device=rows.device)
+        weight = round_stochastically(weight, places, roundings)
+    _put(table, rows, weight)
+
+
+def round_stochastically(exact: Tensor, places: Tensor, count: Tensor) -> Tensor:
+    """float32 to one of the two nearest bfloat16 values, so that on average nothing is lost.
+
+    The noise is a hash of each element's place and the step's `count`. No generator is involved, so replicas
+    agree, a resumed run repeats itself, and a CUDA graph draws afresh.
+    """
+    noise = places.int().mul_(0x2C1B3C6D).add_(count.int() * 0x61C88647)
+    for multiplier in (0x297A2D39, 0x2C1B3C6D):
+        noise.bitwise_xor_(noise >> 15).mul_(multiplier)
+    bits = (((noise >> 16) & 0xFFFF) + exact.view(torch.int32)) & -0x10000
+    return torch.where(exact.isnan(), exact, bits.view(torch.float32)).bfloat16()
+
+
+def _totals(table: Tensor, rows: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """The `[m]` touched rows, and their `[m, width]` totals in float32 or wider."""
+    check_sparse_rows(rows, len(table))
+    values = values.reshape(len(rows), table.shape[1:].numel()).to(sum_dtype(table.dtype))
+    firsts = first_duplicates(rows)
+    totals = torch.zeros_like(values).index_add_(0, firsts, values)
+    touched = firsts == torch.arange(len(rows), device=rows.device)
+    if not rows.is_cpu:  # where a batch of nothing but padding leaves zeros on row 0
+        touched &= (rows != 0) | totals.any(1)
+    return rows[touched], totals[touched]
+
+
+def _take(table: Tensor, rows: Tensor) -> Tensor:
+    return table.index_select(0, rows).reshape(len(rows), -1)
+
+
+def _put(table: Tensor, rows: Tensor, values: Tensor) -> None:
+    table.index_copy_(0, rows, values.view(-1, *table.shape[1:]))

@@ -1,0 +1,122 @@
+"""FFM. A pair's two vectors are a few numbers each, so the vectors here are no longer than those."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from fastfm.common.checks import sum_dtype
+from fastfm.common.options import FFMOptions
+from fastfm.kernels.cpu.compiling import inlined
+from fastfm.kernels.cpu.gather import first_order, open_reader, read_sample, row_of
+from fastfm.kernels.cpu.launch import Kernel, Output, Reals, Thread, own_share
+from fastfm.kernels.cpu.scatter import Sink, list_entries, open_entries, open_entry, send
+from fastfm.kernels.cpu.sending import Sender, send_first_order
+from fastfm.kernels.cpu.source import Source, source_of
+from fastfm.kernels.cpu.threads import parts_for
+from fastfm.kernels.cpu.vectors import LANES, fma, lanes_in, load, splat, store, sum_lanes
+from fastfm.lookups.lookup import Embeddings
+
+ALL, PAIR, NONE = range(3)
+_REDUCTIONS = {"all": ALL, "pair": PAIR, "none": NONE}
+
+
+@inlined
+def _pair(i: int, j: int, fields: int) -> int:
+    """Where pair i < j stands in `triu_indices`."""
+    return (i * (2 * fields - 3 - i) >> 1) + j - 1
+
+
+@Kernel
+def _forward(thread: Thread, out: Output, x: Source, linear: Source, dim: int, reduce: int) -> None:
+    reader, weights, fields = open_reader(thread, x), open_reader(thread, linear), x.shape.fields
+    pairs, zero = fields * (fields - 1) // 2, thread.zeros
+    first, stop = own_share(thread, 0, x.batch)
+    for sample in range(first, stop):
+        read_sample(reader, sample)
+        total = zero
+        for i in range(fields - 1):
+            own, start = row_of(reader, i), sample * pairs + _pair(i, 0, fields)
+            for d in range(0, max(dim, 1), lanes_in(thread.zeros)):
+                count, across, subtotal = dim - d, i * dim + d, zero
+                for j in range(i + 1, fields):
+                    a, b = (
+                        load(own + j * dim + d, count, thread.zeros),
+                        load(row_of(reader, j) + across, count, thread.zeros),
+                    )
+                    if reduce == ALL:
+                        subtotal = fma(a, b, subtotal)
+                    elif reduce == PAIR:
+                        out[start + j] = sum_lanes(a * b) + (out[start + j] if d else thread.zero)
+                    else:
+                        store(out + (start + j) * dim + d, a * b, count)
+                total += subtotal
+        if reduce == ALL:
+            out[sample] = sum_lanes(total) + first_order(weights, sample)
+
+
+@Kernel
+def _backward(thread: Thread, sink: Sink, x: Source, grad: Reals, dim: int, reduce: int) -> None:
+    reader, entries, fields = open_reader(thread, x), open_entries(thread, sink, x), x.shape.fields
+    pairs, current = fields * (fields - 1) // 2, -1
+    while list_entries(thread, sink, x, entries):
+        for at in range(entries.count[0]):
+            sample, i, target, weight = open_entry(sink, entries, at)
+            if sample != current:
+                read_sample(reader, sample)
+                current = sample
+            for d in range(0, dim, lanes_in(thread.zeros)):
+                count, across = dim - d, i * dim + d
+                scale = splat(grad[sample] if reduce == ALL else thread.zero, thread.zeros)
+                send(sink, target + across, thread.zeros, thread.zero, count)
+                for j in range(fields):
+                    if j != i:
+                        if reduce != ALL:
+                            pair = sample * pairs + _pair(min(i, j), max(i, j), fields)
+                            scale = (
+                                splat(grad[pair], thread.zeros)
+                                if reduce == PAIR
+                                else load(grad + pair * dim + d, count, thread.zeros)
+                            )
+                        mirrored = load(row_of(reader, j) + across, count, thread.zeros)
+                        send(sink, target + j * dim + d, scale * mirrored, weight, count)
+
+
+def _sizes(x: Embeddings) -> tuple[int, int]:
+    """D, and the lanes for it."""
+    _, fields, *row = x.shape
+    dim = math.prod(row) // max(fields, 1)
+    return dim, 4 if dim <= 4 else 8 if dim <= 8 else LANES
+
+
+def forward(outputs: list[Tensor], x: Embeddings, linear: Embeddings | None, options: FFMOptions) -> None:
+    real, (dim, lanes) = sum_dtype(x.dtype), _sizes(x)
+    _forward(
+        parts_for(math.prod(x.shape)),
+        real,
+        lanes,
+        out=outputs[0],
+        x=source_of(x, real),
+        linear=source_of(linear, real),
+        dim=dim,
+        reduce=_REDUCTIONS[options.reduce],
+    )
+
+
+def backward(
+    grad: Tensor,
+    outputs: list[Tensor],
+    gradients: list[Any],
+    x: Embeddings,
+    linear: Embeddings | None,
+    options: FFMOptions,
+) -> None:
+    real, (dim, lanes), reduce, sender = sum_dtype(x.dtype), _sizes(x), _REDUCTIONS[options.reduce], None
+    grad = grad.to(real).contiguous()
+    if gradients[0] is not None:
+        sender = Sender(gradients[0], x, real)
+        for sink, count in sender.sinks(owns_rows=True):
+            parts = parts_for(count * sender.fields * sender.width)
+            _backward(parts, real, lanes, sink=sink, x=sender.source, grad=grad, dim=dim, reduce=reduce)
+        sender.finish()
+    send_first_order(grad, gradients[1], linear, real, sender)

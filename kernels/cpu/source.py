@@ -1,0 +1,130 @@
+"""Describing an op's input to its kernel: a lookup, or a dense tensor as the simplest case of one.
+
+A field's row is `partners` stretches of `dim` numbers. The partner is FFM's second field index, and a
+convolution's row within an input channel; elsewhere there is one.
+"""
+
+import functools
+import struct
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastfm.kernels.cpu.launch import Integers, Packed, Reals, pack
+from fastfm.lookups.layout import NO_PADDING, NO_ROW, Layout
+from fastfm.lookups.layout import Field as LookupField
+from fastfm.lookups.lookup import Lookup
+
+REAL, BFLOAT16, FLOAT16, FLOAT32 = range(4)  # how rows are stored; the last is float32 beside float64
+
+
+class Field(NamedTuple):
+    """`layout.Field`, then where the rows lie, in bytes. `by_partner`, those last four go by partner."""
+
+    table: int
+    offset: int
+    size: int
+    padding: int
+    frozen: int
+    start: int
+    width: int
+    mean: int
+    address: int  # of row 0, from the first table's
+    row_stride: int
+    partner_stride: int
+    d_stride: int
+
+
+class Shape(NamedTuple):
+    """All of a source that stays the same from batch to batch."""
+
+    about: Annotated[Any, Field]
+    fields: int
+    columns: int
+    partners: int
+    dim: int
+    storage: int
+    row_bytes: int  # as stored; 0 if a row's numbers do not lie together
+    by_partner: int
+    has_bags: int
+
+
+class Source(NamedTuple):
+    data: int  # the address of the tensor, or of the first table
+    ids: Integers  # absent for a tensor, whose rows are its samples
+    values: Reals
+    batch: int
+    shape: Shape
+
+
+_SOURCE = struct.Struct(f"4q{8 * len(Shape.__annotations__)}s")
+NO_SOURCE = Packed(bytes(_SOURCE.size), None)
+
+
+def source_of(x: Tensor | Lookup | None, real: torch.dtype) -> Packed:
+    """A dense `x` is `[B, F, D]` or `[B, F, partners, D]`."""
+    if x is None:
+        return NO_SOURCE
+    if isinstance(x, Tensor):
+        if x.dtype is torch.float64 and real is not torch.float64:
+            x = x.to(real)
+        size = x.shape
+        shape = _tensor_shape(size[1:], x.stride(), x.dtype, real)
+        return Packed(_SOURCE.pack(x.data_ptr(), 0, 0, size[0], shape.struct), (x, shape))
+    ids, values, tables = x.ids, x.values, x.tables
+    if ids.dtype is not torch.int64 or not ids.is_contiguous():
+        ids = ids.long().contiguous()
+    if values is not None:
+        values = values.to(real).contiguous()
+    data = tables[0].data_ptr()
+    if len(tables) == 1:
+        places: tuple = ((0, tables[0].stride()),)
+    else:
+        places = tuple([(table.data_ptr() - data, table.stride()) for table in tables])
+    shape = _lookup_shape(x.layout, places, tables[0].dtype, real)
+    addresses = data, ids.data_ptr(), 0 if values is None else values.data_ptr()
+    return Packed(_SOURCE.pack(*addresses, len(ids), shape.struct), (ids, values, shape), x)
+
+
+@functools.lru_cache(maxsize=1024)
+def _tensor_shape(size: tuple, strides: tuple, dtype: torch.dtype, real: torch.dtype) -> Packed:
+    sample_stride, field_stride, *row_strides = strides
+    fields = [LookupField(f, 0, 0, NO_PADDING, NO_ROW, f, 1, False) for f in range(size[0])]
+    places = [(f * field_stride * dtype.itemsize, (sample_stride, *row_strides)) for f in range(size[0])]
+    return _shape(fields, places, size[1:], False, dtype, real)
+
+
+@functools.lru_cache(maxsize=1024)
+def _lookup_shape(layout: Layout, places: tuple, dtype: torch.dtype, real: torch.dtype) -> Packed:
+    return _shape(layout.fields, places, layout.shape[1:], layout.options.by_partner, dtype, real)
+
+
+def _shape(
+    fields: Any, places: Any, row: tuple, by_partner: bool, dtype: torch.dtype, real: torch.dtype
+) -> Packed:
+    """`places` has each table's address and strides."""
+    partners, dim = (1, *row)[-2:]
+    about, together = [], not by_partner
+    for f, field in enumerate(fields):
+        address, (row_stride, *inner) = places[f if by_partner else field.table]
+        partner_stride, d_stride = (0, 0, *inner)[-2:]
+        d_stride = d_stride if dim > 1 else 1
+        together &= d_stride == 1 and (partners == 1 or partner_stride == dim)
+        about.append(
+            (*field, address, *(each * dtype.itemsize for each in (row_stride, partner_stride, d_stride)))
+        )
+    numbers = np.array(about, np.int64)
+    shape = Shape(
+        about=numbers.ctypes.data,
+        fields=len(fields),
+        columns=sum(field.width for field in fields),
+        partners=partners,
+        dim=dim,
+        storage={torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: FLOAT32, real: REAL}[dtype],
+        row_bytes=together * partners * dim * dtype.itemsize,
+        by_partner=by_partner,
+        has_bags=any(field.width != 1 for field in fields),
+    )
+    return pack(shape, numbers)
