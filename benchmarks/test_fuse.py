@@ -13,7 +13,7 @@ import torch.nn.functional as F
 import fastfm
 from benchmarks.harness import rotating
 from benchmarks.workloads import DEVICE, ON_GPU, WORKLOADS
-from tests.integrations.zoo import build
+from zoo.models import build
 
 HIDDEN = (256, 128)
 # On a GPU, and on a CPU.

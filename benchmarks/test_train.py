@@ -13,7 +13,7 @@ from benchmarks.workloads import CRITEO_FIELDS, DEVICE, ON_GPU
 from fastfm.selfcheck.ids import random_ids
 from fastfm.train import CTRClassifier, hash_features
 from fastfm.train.cells import canonical
-from tests.peers import require
+from zoo.libraries import require
 
 BUCKETS = 1 << 20
 EPOCHS = 4  # the shortest fit under default early stopping

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.peers import PEERS, require
+from zoo.libraries import PEERS, require
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^(<!-- not run -->\n+)?```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)

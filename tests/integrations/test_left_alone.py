@@ -10,7 +10,7 @@ from torch import nn
 
 import fastfm
 from tests.integrations.twins import DIM, SIZES, assert_same, fused_copy, ops_behind, small
-from tests.peers import require
+from zoo.libraries import require
 
 
 def reasons(report):

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import fastfm
-from tests.integrations.zoo import build
+from zoo.models import build
 
 SIZES, DIM = (5, 3, 7, 4), 8
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import fastfm
-from tests.peers import require
 from tests.pytorch.everything import DIM, SIZES, assert_agree, run, sample
+from zoo.libraries import require
 
 
 def export(model, inputs, **options):

@@ -1,4 +1,4 @@
-"""Importing the other libraries that tests and benchmarks compare against."""
+"""Importing the other libraries."""
 
 import importlib
 import os

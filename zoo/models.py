@@ -1,4 +1,4 @@
-"""The peers' real models, built over given field sizes, for the tests and the benchmark.
+"""The peers' real models, built over given field sizes.
 
 Each builder returns a model and a function from `[B, F]` ids to that model's arguments. With `mixed`,
 a model also gets every other kind of field that its library has, derived from the same ids.
@@ -7,7 +7,7 @@ a model also gets every other kind of field that its library has, derived from t
 import torch
 from torch import nn
 
-from tests.peers import require
+from zoo.libraries import require
 
 BAG = 3
 
