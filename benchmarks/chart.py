@@ -3,22 +3,19 @@
 import matplotlib
 from matplotlib.figure import Figure
 
+from benchmarks.tables import TARGETS, speedup_cell
 from benchmarks.verdict import CLOCKS, judge
 
 STYLES = {"call": ("#2b6cb0", "call from Python"), "graph": ("#dd8a2e", "CUDA graph replay")}
 
 
 def draw(rows, title, path):
-    """Draws training passes with a target, from a lookup where the op takes one. Returns whether any were."""
-    shown, first_mode = [], {}
-    for row in sorted(rows, key=lambda row: "lookup" not in row["mode"]):
-        wanted = row.get("target") and judge(row).speedup and not row["mode"].endswith("forward")
-        if wanted and first_mode.setdefault((row["work"], row["workload"]), row["mode"]) == row["mode"]:
-            shown.append(row)
+    """Returns whether there was anything to draw."""
+    shown = [row for row in rows if row["section"] == TARGETS and judge(row).speedup]
     if not shown:
         return False
-    shown.sort(key=rows.index)
-    speedups = [judge(row).speedup for row in shown]
+    verdicts = [judge(row) for row in shown]
+    speedups = [verdict.speedup for verdict in verdicts]
     clocks = [clock for clock in CLOCKS if any(clock in each for each in speedups)]
     figure = Figure(figsize=(8, 1.4 + 0.14 * (1 + len(clocks)) * len(shown)), layout="constrained")
     axes, height = figure.subplots(), 0.8 / len(clocks)
@@ -29,15 +26,17 @@ def draw(rows, title, path):
         color, label = STYLES[clock]
         # Bars start at 1, so a loss points left.
         drawn = axes.barh(list(bars), [x - 1 for x in bars.values()], height, 1, color=color, label=label)
-        axes.bar_label(drawn, [f"{x:.1f}" for x in bars.values()], padding=3, fontsize=7)
+        labels = [speedup_cell(each, clock) for each in verdicts if clock in each.speedup]
+        axes.bar_label(drawn, labels, padding=3, fontsize=8)
     targets = [row["target"] for row in shown]
     axes.scatter(targets, range(len(shown)), marker="|", s=150, color="black", label="target", zorder=3)
     values = [1, *targets, *(x for each in speedups for x in each.values())]
     axes.set_xscale("log", base=2)
     axes.set(xlim=(min(values) / 1.4, max(values) * 1.4), ylim=(len(shown) - 0.4, -0.6), title=title)
-    axes.set_xlabel("times faster than the best peer, in training")
+    axes.set_xlabel("times faster than the best peer")
     axes.xaxis.set_major_formatter("{x:g}")
-    axes.set_yticks(range(len(shown)), [f"{row['work']}, {row['workload']}" for row in shown], fontsize=8)
+    names = [f"{row['work']}, {row['mode']}".removesuffix(", forward + backward") for row in shown]
+    axes.set_yticks(range(len(shown)), names, fontsize=9)
     axes.axvline(1, color="gray", linewidth=0.8)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper right", ncols=3, frameon=False, fontsize=8)

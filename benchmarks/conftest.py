@@ -16,6 +16,7 @@ from benchmarks.verdict import NAIVE
 from benchmarks.workloads import DEVICE, ON_GPU
 from fastfm.selfcheck.machine import device_name, versions
 
+collect_ignore = ["tests"]  # the harness's own tests run with the library's
 DEVICE_LOST = 70  # the exit status on which gpu.sh starts a new process
 
 
@@ -26,13 +27,26 @@ def pytest_addoption(parser):
         "--seconds", type=float, default=0.05 if ON_GPU else 0.2, help="timing budget per contender and case"
     )
     group.addoption("--results", type=Path, help="JSON file for benchmarks.report, added to after each case")
-
-    group.addoption("--slow", action="store_true", help="on a CPU, also run cases of a minute or more each")
+    group.addoption("--slow", action="store_true", help="on a CPU, also run the cases marked slow")
     group.addoption("--resume", action="store_true", help="skip the cases that --results has seen start")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "untuned: a shape that nothing was tuned to")
+    config.addinivalue_line("markers", "target: judged against a target or a limit; these run first")
+    config.addinivalue_line("markers", "slow: runs on a CPU only with --slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A run that is cut short has done the cases that matter most."""
+    if not (ON_GPU or config.getoption("slow", False)):
+        config.hook.pytest_deselected(items=[item for item in items if _is_slow_case(item)])
+        items[:] = [item for item in items if not _is_slow_case(item)]
+    items.sort(key=lambda item: (not item.get_closest_marker("target"), item.path.name != "test_ops.py"))
+
+
+def _is_slow_case(item):
+    return "compare" in item.fixturenames and item.get_closest_marker("slow")
 
 
 @pytest.fixture(scope="session")
@@ -41,7 +55,7 @@ def journal(pytestconfig):
     return Journal(path) if path and not hasattr(pytestconfig, "workerinput") else None
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def clean_slate(request, journal):
     if journal:
         if request.config.getoption("resume") and journal.has_started(request.node.nodeid):
@@ -66,71 +80,59 @@ class Compare:
         self.request, self.benchmark, self.journal = request, benchmark, journal
         self.timing, self.left_out = not benchmark.disabled, set()
 
-    def names(self, name):
-        """Whether `--contenders` lists `name`."""
-        return name in (self.request.config.getoption("contenders") or "").split(",")
-
     def wants(self, name):
         """Whether `--contenders` lets `name` run; ask before building a costly one."""
-        if self.request.config.getoption("contenders") is not None and not self.names(name):
+        listed = self.request.config.getoption("contenders")
+        if listed is not None and name not in listed.split(","):
             self.left_out.add(name)
         return name not in self.left_out
 
-    def __call__(
-        self,
-        contenders,
-        *,
-        work,
-        workload,
-        mode="step",
-        check=None,
-        checking=None,
-        target=None,
-        graphs=True,
-        memory=True,
-        zeroing=None,
-        **facts,
-    ):
-        """Check, time and record one case, once a test. Returns each contender's figures by name.
+    def __call__(self, contenders, *, check=None, checking=None, graphs=True, memory=True, **facts):
+        """Check, time and record one case, once a test.
 
         Args:
             contenders: zero-argument functions by name. "fastfm" is ours, "naive" is shown but not
                 judged against, and all others are peers. A peer that raises is recorded and left out.
-            work, workload, mode: the row's labels in the report, such as "fm", "criteo4k", "forward".
             check: `check(ours, theirs)` raises AssertionError if the results of the first calls disagree.
             checking: makes a context for the checked calls. Each contender then runs once outside it.
-            target: how many times faster than the best peer ours should be on this device.
             graphs: on a GPU, also time replays of a CUDA graph. Contenders must keep no autograd graph
                 between calls, and should set gradients to None before each backward pass.
             memory: also measure the peak memory of one call.
-            zeroing: functions whose time the verdict takes off: "zeroing" from every contender, or
-                "our zeroing", if given, from ours instead.
-            facts: kept with the row. The report reads `peers` (the names that the target is against),
-                `naive_target`, `memory_target` (a share of the best peer's) `lag_limit` (seconds that a call
-                may take longer than eager's) and `floor` (seconds).
+            facts: as for `record`.
         """
         chosen = {name: contender for name, contender in contenders.items() if self.wants(name)}
         if not chosen:
             pytest.skip("no contender is selected")
-        contest = Contest(chosen | (zeroing or {}))
+        contest = Contest(chosen)
         if checking:
             with checking():
                 contest.first_calls(check)
         contest.first_calls(None if checking else check)
-        if not self.timing:
+        if self.timing:
+            contest.measure(self.benchmark, self.request.config.getoption("seconds"), graphs, memory)
+            self.record(contest.results, **facts)
+        else:
             self.benchmark(lambda: None)  # or it warns of being unused
-            return contest.results
-        contest.measure(self.benchmark, self.request.config.getoption("seconds"), graphs, memory)
-        row = dict(work=work, workload=workload, mode=mode, target=target, **facts)
-        row |= dict(device=device_name(DEVICE), versions=versions(), contenders=contest.results)
+
+    def record(self, figures, *, section, work, workload, mode, **facts):
+        """Keep a row, from each contender's figures by name.
+
+        Args:
+            section: the table of the results page that shows it.
+            work, workload, mode: its labels, such as "fm", "criteo4k", "forward".
+            facts: the report reads `target` (times faster than the best peer), `peak_target` and
+                `activation_target` (shares of that peer's memory), `growth_limit` (a factor), and in
+                seconds `lag_limit` (behind eager PyTorch), `time_limit` and `floor`.
+        """
+        row = dict(section=section, work=work, workload=workload, mode=mode, **facts)
+        row |= dict(device=device_name(DEVICE), versions=versions(), contenders=figures)
         if self.left_out - {NAIVE}:
             row["partial"] = True
         self.benchmark.extra_info.update(row)
         if self.journal:
             self.journal.record(row)
-        return contest.results
 
 
 @pytest.fixture
-def compare(request, benchmark, journal):
+def compare(request, benchmark, journal, clean_slate):
     return Compare(request, benchmark, journal)

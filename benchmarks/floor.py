@@ -1,10 +1,12 @@
 """The least time an op could take: its bytes or its arithmetic, over this GPU's measured rates."""
 
 import functools
+from operator import mul
 
 import torch
 import torch.nn.functional as F
 
+import fastfm
 from benchmarks.graphs import time_on_device
 
 
@@ -34,8 +36,26 @@ def flops_per_second(dtype, convolution):
     return max(matmul, 2 * 64 * 32**2 * 512**2 * 9 / _best_seconds("conv", dtype)) if convolution else matmul
 
 
+def flops_per_sample(trial):
+    """The arithmetic that an op cannot avoid, forward and backward."""
+    w = trial.workload
+    if trial.op in ("fm", "bi_interaction"):
+        return 3 * w.fields * w.dim, 2 * w.fields * w.dim
+    if trial.op in ("pairwise_dot", "fwfm"):
+        fields = w.fields + w.first
+        return fields * (fields - 1) * w.dim, 2 * fields * (fields - 1) * w.dim
+    if trial.op == "ffm":
+        return (w.fields * (w.fields - 1) * w.ffm_dim,) * 2
+    if not trial.op.startswith("ccpm"):
+        return 0, 0
+    per_position = [2 * weight.numel() * w.dim for weight in trial.task.weights[::2]]
+    kept = fastfm.kmax_schedule(w.fields, len(per_position))
+    # Only the selected positions have a gradient.
+    return sum(map(mul, per_position, (w.fields, *kept))), 2 * sum(map(mul, per_position, kept))
+
+
 def bytes_moved(trial, given, result_bytes, cache_bytes):
-    """What must cross the memory bus for one input, without the zeroing of a dense table gradient.
+    """What must cross the memory bus for one input. A dense table gradient is written whole.
 
     A table row counts once however often the batch names it, and a backward pass reads its input
     again only as far as that does not fit in the cache.
@@ -46,19 +66,21 @@ def bytes_moved(trial, given, result_bytes, cache_bytes):
     else:
         ids, embeddings = (
             given.nbytes,
-            len(trial.rows_of(given).unique()) * trial.width * workload.dtype.itemsize,
+            len((given + trial.offsets).unique()) * trial.width * workload.dtype.itemsize,
         )
     weights = sum(weight.nbytes for weight in trial.task.weights)
     forward = ids + embeddings + weights + result_bytes
     if not trial.backward:
         return forward
     needed_again = ids if trial.op in ("per_field", "kmax_pool") else ids + embeddings + weights
-    return forward + max(needed_again - cache_bytes, 0) + result_bytes + embeddings + weights
+    dense = trial.tables and not workload.sparse
+    gradient = sum(table.nbytes for table in trial.tables) if dense else embeddings
+    return forward + max(needed_again - cache_bytes, 0) + result_bytes + gradient + weights
 
 
 def floor_seconds(trial, given, result_bytes):
     cache = torch.cuda.get_device_properties(given.device).L2_cache_size
-    forward, backward = trial.task.flops
+    forward, backward = flops_per_sample(trial)
     flops = trial.workload.batch * (forward + backward * trial.backward)
     return max(
         bytes_moved(trial, given, result_bytes, cache) / bytes_per_second(),

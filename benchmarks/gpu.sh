@@ -4,7 +4,7 @@
 #   benchmarks/gpu.sh FOLDER [STAGE...] [-- PYTEST OPTIONS FOR THE BENCHMARKS]
 #   benchmarks/gpu.sh out ops -- -k 'ffm and criteo4k' --contenders fastfm
 #
-# Stages, by default all in this order: tests, ops, steps (models, training steps and fits), untuned.
+# Stages, by default all in this order: tests, ops, steps (models, training steps and fits), limits, untuned.
 # Two more run only when named: memcheck and racecheck, the kernels' tests under compute-sanitizer.
 # LIMIT is the seconds for everything (570), TEST_LIMIT the tests' part (210), WORKERS the processes.
 # Whatever has been measured when time runs out is kept. Afterwards:
@@ -17,11 +17,11 @@ out=$(realpath "$1")
 shift
 stages=()
 while (($#)) && [[ $1 != -- ]]; do
-    [[ $1 =~ ^(tests|ops|steps|untuned|memcheck|racecheck)$ ]] || { echo "unknown stage: $1" >&2 && exit 2; }
+    [[ $1 =~ ^(tests|ops|steps|limits|untuned|memcheck|racecheck)$ ]] || { echo "unknown stage: $1" >&2 && exit 2; }
     stages+=("$1")
     shift
 done
-((${#stages[@]})) || stages=(tests ops steps untuned)
+((${#stages[@]})) || stages=(tests ops steps limits untuned)
 options=("${@:2}")
 cd "$(dirname "$0")/.." || exit
 
@@ -74,9 +74,11 @@ sanitize() {
 
 for stage in "${stages[@]}"; do
     case $stage in
-    tests) OMP_NUM_THREADS=1 run_pytest tests "${TEST_LIMIT:-210}" -n "$workers" tests || status=1 ;;
+    tests) OMP_NUM_THREADS=1 run_pytest tests "${TEST_LIMIT:-210}" -n "$workers" tests benchmarks/tests || status=1 ;;
     ops) measure ops benchmarks/test_ops.py -m 'not untuned' ;;
-    steps) workers=$((workers < 6 ? workers : 6)) measure steps benchmarks --ignore benchmarks/test_ops.py ;;
+    steps) workers=$((workers < 6 ? workers : 6)) measure steps benchmarks --ignore benchmarks/test_ops.py \
+        --ignore benchmarks/test_limits.py ;;
+    limits) measure limits benchmarks/test_limits.py ;;
     untuned) measure untuned benchmarks/test_ops.py -m untuned ;;
     memcheck | racecheck) sanitize "$stage" || status=1 ;;
     esac

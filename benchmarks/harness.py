@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import gc
-import itertools
 import statistics
 import time
 
@@ -11,23 +10,12 @@ import torch
 
 from benchmarks.graphs import capture, time_on_device
 from benchmarks.memory import measure_memory
-from benchmarks.verdict import NAIVE, OURS, ZEROINGS
+from benchmarks.verdict import NAIVE, OURS
 from benchmarks.workloads import DEVICE, ON_GPU
 from fastfm.selfcheck.trial import synchronize, time_call
 
 ROUNDS = 9
-VERY_SLOW = 2  # seconds
-
-
-def rotating(function, inputs):
-    """A contender that calls `function` with each of `inputs` in turn, so that caches do not flatter it."""
-    turns = itertools.cycle(inputs)
-
-    def contender():
-        return function(next(turns))
-
-    contender.period = len(inputs)
-    return contender
+MOST_SAMPLES = 300 * ROUNDS
 
 
 @functools.cache
@@ -54,11 +42,22 @@ class Series:
     def __init__(self, clock, seconds):
         self.clock, self.samples = clock, []
         cost = time_call(lambda: self.samples.append(clock()))
-        self.count = min(max(int(seconds / cost), 3 if cost < VERY_SLOW else 2), 30 * ROUNDS)
+        self.count = min(
+            max(int(seconds / cost), ROUNDS if cost < 0.1 else 5 if cost < 0.5 else 3), MOST_SAMPLES
+        )
+        self.medians = []  # of each round
 
     def play(self, round_number):
+        start = len(self.samples) if round_number else 0
         while len(self.samples) * ROUNDS < self.count * (round_number + 1):
             self.samples.append(self.clock())
+        if self.samples[start:]:
+            self.medians.append(statistics.median(self.samples[start:]))
+
+    def noise(self):
+        """The median's uncertainty, as a share of it: a box plot's notch over the rounds."""
+        low, middle, high = statistics.quantiles(self.medians, method="inclusive")
+        return 1.58 * (high - low) / len(self.medians) ** 0.5 / middle
 
 
 class Contest:
@@ -92,7 +91,7 @@ class Contest:
                     del self.contenders[name]
                 elif name == OURS:
                     ours = theirs
-                elif check and OURS in self.contenders and name not in ZEROINGS:
+                elif check and OURS in self.contenders:
                     try:
                         check(ours, theirs)
                     except AssertionError as error:
@@ -102,7 +101,7 @@ class Contest:
         """Give each contender about `seconds` on each clock, taking turns, and keep the medians."""
         with _one_stream():
             for name, contender in self.contenders.items():
-                if memory and name not in (NAIVE, *ZEROINGS):
+                if memory and name != NAIVE:
                     with self._noting(name, "no_memory"):
                         self.results[name].update(measure_memory(contender, DEVICE))
             synchronize()
@@ -140,6 +139,7 @@ class Contest:
             gc.enable()
         for name, each in series.items():
             self.results[name][clock] = statistics.median(each.samples)
+            self.results[name][f"{clock}_noise"] = each.noise()
 
     @staticmethod
     def _tell(benchmark, calls):

@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[1]
 HEADING = """\
 # Benchmark results
 
-Written by `python -m benchmarks.report` from the data in `benchmarks/results/`.
+Written by `python -m benchmarks.report` from `benchmarks/results/`, which has every contender's figures.
 """
 
 
@@ -23,10 +23,8 @@ def read_run(path):
 
 
 def merged(rows):
-    """One row a case: a later one replaces an earlier one. Rows of one kind of work stay together."""
-    latest = {(row["device"], row["work"], row["workload"], row["mode"]): row for row in rows}
-    works = list(dict.fromkeys(row["work"] for row in rows))
-    return sorted(latest.values(), key=lambda row: works.index(row["work"]))
+    """One row a case: a later one takes the place of an earlier one."""
+    return list({(row["device"], row["work"], row["workload"], row["mode"]): row for row in rows}.values())
 
 
 def _compact(value):
@@ -53,15 +51,17 @@ def keep(rows, folder):
 
 
 def write_page(folder, docs):
+    """The device with the most cases is shown in full, and the others by their targets."""
     docs.mkdir(parents=True, exist_ok=True)
     parts = [HEADING, tables.LEGEND]
-    for path in sorted(folder.glob("*.jsonl")):
-        rows = _stored(path)
-        device, picture = rows[0]["device"], f"results-{path.stem}.svg"
-        parts += [f"## {device}\n", "; ".join(dict.fromkeys(row["versions"] for row in rows)) + ".\n"]
-        if chart.draw(rows, device, docs / picture):
+    runs = {path.stem: _stored(path) for path in sorted(folder.glob("*.jsonl"))}
+    for place, name in enumerate(sorted(runs, key=lambda name: -len(runs[name]))):
+        rows, picture = runs[name], f"results-{name}.svg"
+        device, versions = rows[0]["device"], "; ".join(dict.fromkeys(row["versions"] for row in rows))
+        parts += [f"## {device}\n", f"{versions}. {tables.tally(rows)}\n"]
+        if place == 0 and chart.draw(rows, device, docs / picture):
             parts.append(f"![Speed-ups on {device}]({picture})\n")
-        parts.append(tables.as_markdown(rows) + "\n")
+        parts.append(tables.as_markdown(rows, tables.SECTIONS if place == 0 else [tables.TARGETS]) + "\n")
     (docs / "results.md").write_text("\n".join(parts), encoding="utf-8")
 
 
@@ -85,7 +85,7 @@ def main(arguments=None):
     if not shown:
         parser.error("there are no timed cases to report")
     for device in dict.fromkeys(row["device"] for row in shown):
-        print(f"{device}; microseconds, a call/a graph replay")
+        print(device)
         print(tables.as_text([row for row in shown if row["device"] == device]))
     if not options.print_only:
         # A ratio comes from one run, so a case that ran without some peers cannot replace a whole one.

@@ -1,4 +1,4 @@
-"""From a raw DataFrame: hashing against a loop over cells, `fit` and `predict` against DeepCTR-Torch."""
+"""From a raw DataFrame: hashing against pandas, `fit` and `predict` against DeepCTR-Torch."""
 
 import functools
 import importlib.util
@@ -7,12 +7,11 @@ import io
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.utils import murmurhash3_32
 
+from benchmarks.tables import TARGETS, WHOLE
 from benchmarks.workloads import CRITEO_FIELDS, DEVICE, ON_GPU
 from fastfm.selfcheck.ids import random_ids
 from fastfm.train import CTRClassifier, hash_features
-from fastfm.train.cells import canonical
 from zoo.libraries import require
 
 BUCKETS = 1 << 20
@@ -34,21 +33,15 @@ def click_log(rows):
     return frame, ids, (np.random.default_rng(0).random(rows) < chance).astype(np.float32)
 
 
-def hash_cell_by_cell(frame, buckets):
-    """The same buckets, for cells that are not missing."""
-    result = []
-    for name in frame:
-        seed, column = murmurhash3_32(name, positive=True), []
-        for cell in frame[name].tolist():
-            value = canonical(cell)
-            if isinstance(value, int) and value < 2**63:
-                low = (value + 2**31) % 2**32 - 2**31
-                value = murmurhash3_32(low, seed) ^ (value >> 32)
-            elif not isinstance(value, str):
-                value = repr(value)
-            column.append(murmurhash3_32(value, seed, True) % buckets)
-        result.append(column)
-    return np.array(result).T
+def hash_with_pandas(frame, buckets):
+    return np.stack([pd.util.hash_array(frame[name].values) % np.uint64(buckets) for name in frame]).T
+
+
+def group_alike(ours, theirs):
+    """The hashes differ, but each must give equal cells one bucket, and nearly all others their own."""
+    for columns in zip(ours.T, theirs.T.astype(np.int64), strict=True):
+        pairs = len(np.unique(columns[0] * BUCKETS + columns[1]))
+        assert all(len(np.unique(column)) > 0.97 * pairs for column in columns)
 
 
 @pytest.mark.parametrize("cells", ["integers", "text", "categories"])
@@ -59,16 +52,15 @@ def test_hash_features(compare, cells):
     compare(
         {
             "fastfm": lambda: hash_features(frame, BUCKETS),
-            "loop": lambda: hash_cell_by_cell(frame, BUCKETS),
+            "hash_array": lambda: hash_with_pandas(frame, BUCKETS),
         },
+        section=WHOLE,
         work="hash_features",
-        workload=cells,
+        workload=f"{cells}, {len(frame):,} x 4",
         mode="forward",
-        check=np.testing.assert_array_equal,
-        target=20,
+        check=group_alike,
         graphs=False,
         memory=False,
-        rows=len(frame),
     )
 
 
@@ -85,7 +77,9 @@ def deepctr(model, frame, ids):
     return peer, encoded
 
 
-@pytest.mark.parametrize(("model", "batch"), [("fm", 512), ("fm", 4096), ("deepfm", 4096)])
+@pytest.mark.parametrize(
+    ("model", "batch"), [("fm", 512), ("fm", 4096), pytest.param("deepfm", 4096, marks=pytest.mark.slow)]
+)
 def test_fit(compare, model, batch):
     """Ours starts from the raw frame, so its time includes encoding and building the model."""
     frame, ids, labels = click_log(16_384 if batch == 512 else 65_536 if ON_GPU else 32_768)
@@ -102,22 +96,42 @@ def test_fit(compare, model, batch):
 
     compare(
         contenders,
+        section=WHOLE,
         work=f"fit {model}",
         workload=f"raw criteo, batch {batch}",
+        mode=f"{EPOCHS} epochs of {len(frame):,} rows",
         check=both_learn,
-        target=10 if ON_GPU else 3,
         graphs=False,
         memory=False,
-        rows=len(frame) * EPOCHS,
     )
 
 
-@pytest.mark.parametrize("rows", [1, 256, 32_768])
+@functools.cache
+def fitted():
+    frame, _, labels = click_log(32_768)
+    return CTRClassifier(epochs=1, patience=None, random_state=0, verbose=False).fit(frame, labels)
+
+
+@pytest.mark.target
+@pytest.mark.skipif(ON_GPU, reason="the limit is for a CPU")
+def test_predict_one_row(compare):
+    ours, row = fitted(), click_log(32_768)[0].iloc[:1].to_dict("list")
+    compare(
+        {"fastfm": lambda: ours.predict_proba(row)},
+        section=TARGETS,
+        work="predict fm",
+        workload="raw criteo, a dict of 1 row",
+        mode="forward",
+        time_limit=200e-6,
+        memory=False,
+    )
+
+
+@pytest.mark.parametrize("rows", [256, 32_768])
 def test_predict(compare, rows):
     """Ours starts from the raw frame here too."""
-    frame, ids, labels = click_log(32_768)
-    ours = CTRClassifier(epochs=1, patience=None, random_state=0, verbose=False).fit(frame, labels)
-    some = frame.iloc[:rows]
+    frame, ids, _ = click_log(32_768)
+    ours, some = fitted(), frame.iloc[:rows]
     contenders = {"fastfm": lambda: ours.predict_proba(some)[:, 1]}
     if compare.wants("deepctr") and importlib.util.find_spec("deepctr_torch"):
         peer, encoded = deepctr("fm", frame, ids)
@@ -129,8 +143,9 @@ def test_predict(compare, rows):
 
     compare(
         contenders,
+        section=WHOLE,
         work="predict fm",
-        workload=f"raw criteo, {rows:,} rows" if rows > 1 else "raw criteo, 1 row",
+        workload=f"raw criteo, {rows:,} rows",
         mode="forward",
         check=both_give_chances,
         graphs=False,

@@ -1,59 +1,73 @@
 """From a case's measurements to ratios, and whether each of its targets is met."""
 
+import math
 from dataclasses import dataclass, field
 
 OURS = "fastfm"
 NAIVE = "naive"  # shown beside the others, but never the best peer
-ZEROING = "zeroing"  # no contender: the part of each one's time that clears a dense table gradient
-OUR_ZEROING = "our zeroing"  # the same for ours, where it has a cheaper way
-ZEROINGS = (ZEROING, OUR_ZEROING)
+QUARTER = "fastfm on a quarter"  # of the work, to measure growth against
 CLOCKS = ("call", "graph")
 NEAR_FLOOR = 0.7  # this share of the floor's speed meets any speed target
-RESOLUTION = 0.05  # a difference of two medians is not trusted below this share of the larger
+LEAST_NOISE = 0.05  # a ratio of two medians is never trusted more finely
 
 
 @dataclass
 class Verdict:
     best: dict = field(default_factory=dict)  # the fastest peer's name, by clock
     speedup: dict = field(default_factory=dict)  # over that peer, by clock
+    ties: set = field(default_factory=set)  # the clocks whose speed-up is within the noise of 1
     floor_share: dict = field(default_factory=dict)
     over_naive: float | None = None
-    memory_ratio: float | None = None  # our activation memory over the best peer's
+    memory: dict = field(default_factory=dict)  # (ours, the best peer's) by "peak" and "activation"
+    lag: float | None = None  # seconds behind eager PyTorch
+    growth: dict = field(default_factory=dict)  # by "call" and "peak", for four times the work
     met: dict = field(default_factory=dict)  # by what was demanded
 
 
 def judge(row):
-    figures, floor, verdict = row["contenders"], row.get("floor"), Verdict()
+    verdict = Verdict()
+    for part in (_judge_speed, _judge_memory, _judge_limits):
+        part(row, row["contenders"], verdict)
+    return verdict
+
+
+def _judge_speed(row, figures, verdict):
     ours = figures[OURS]
-    peers = row.get("peers") or figures.keys() - {OURS, NAIVE, *ZEROINGS}
-
-    def net(name, clock):
-        zeroing = figures.get(OUR_ZEROING if name == OURS and OUR_ZEROING in figures else ZEROING, {})
-        # On a GPU only the device's share comes off: a call's launch and wait are no part of zeroing.
-        total, off = figures[name][clock], zeroing.get("graph", zeroing.get("call", 0))
-        return max(total - off, total * RESOLUTION, min(floor or 0, total))
-
     for clock in CLOCKS:
-        timed = sorted(name for name in peers if clock in figures.get(name, {}))
-        if clock in ours and floor:
-            verdict.floor_share[clock] = floor / net(OURS, clock)
+        timed = sorted(name for name in figures.keys() - {OURS, NAIVE, QUARTER} if clock in figures[name])
+        if clock in ours and row.get("floor"):
+            verdict.floor_share[clock] = row["floor"] / ours[clock]
         if clock in ours and timed:
             best = verdict.best[clock] = min(timed, key=lambda name: figures[name][clock])
-            verdict.speedup[clock] = net(best, clock) / net(OURS, clock)
+            speedup = verdict.speedup[clock] = figures[best][clock] / ours[clock]
+            noise = math.hypot(*(figures[name].get(f"{clock}_noise", 0) for name in (OURS, best)))
+            if abs(math.log(speedup)) <= math.log1p(max(noise, LEAST_NOISE)):
+                verdict.ties.add(clock)
             if row.get("target"):
                 near_floor = verdict.floor_share.get(clock, 0) >= NEAR_FLOOR
-                verdict.met[clock] = verdict.speedup[clock] >= row["target"] or near_floor
+                verdict.met[clock] = speedup >= row["target"] or near_floor
         elif timed and row.get("target"):  # a peer can be captured and ours cannot
             verdict.met[clock] = False
     if "call" in figures.get(NAIVE, {}):
-        verdict.over_naive = net(NAIVE, "call") / net(OURS, "call")
-        if row.get("naive_target"):
-            verdict.met["naive"] = verdict.over_naive >= row["naive_target"]
-    theirs = figures.get(verdict.best.get("graph", verdict.best.get("call")), {}).get("activation")
-    if theirs and "activation" in ours:
-        verdict.memory_ratio = ours["activation"] / theirs
-        if row.get("memory_target"):
-            verdict.met["memory"] = verdict.memory_ratio <= row["memory_target"]
+        verdict.over_naive = figures[NAIVE]["call"] / ours["call"]
+
+
+def _judge_memory(row, figures, verdict):
+    best = figures.get(verdict.best.get("graph", verdict.best.get("call")), {})
+    for kind in ("peak", "activation"):
+        if kind in best and kind in figures[OURS]:
+            ours, theirs = verdict.memory[kind] = figures[OURS][kind], best[kind]
+            if share := row.get(f"{kind}_target"):
+                verdict.met[kind] = ours <= share * theirs * 1.005  # the count includes a few Python objects
+
+
+def _judge_limits(row, figures, verdict):
+    ours = figures[OURS]
     if row.get("lag_limit") and "call" in figures.get("eager", {}):
-        verdict.met["lag"] = ours["call"] - figures["eager"]["call"] <= row["lag_limit"]
-    return verdict
+        verdict.lag = ours["call"] - figures["eager"]["call"]
+        verdict.met["lag"] = verdict.lag <= row["lag_limit"]
+    if row.get("time_limit"):
+        verdict.met["time"] = ours["call"] <= row["time_limit"]
+    if "call" in (quarter := figures.get(QUARTER, {})):
+        verdict.growth = {key: ours[key] / quarter[key] for key in ("call", "peak") if quarter.get(key)}
+        verdict.met["growth"] = max(verdict.growth.values()) <= row["growth_limit"]

@@ -11,11 +11,12 @@ import torch
 
 import fastfm
 from fastfm.backends import backend_for
+from fastfm.selfcheck.checker import Checker
 from fastfm.selfcheck.learning import held_out_auc, small_models
 from fastfm.selfcheck.machine import device_name, versions
 from fastfm.selfcheck.planted import planted_clicks
 from fastfm.selfcheck.tasks import TASKS
-from fastfm.selfcheck.trial import Trial, exact_convolutions, time_call
+from fastfm.selfcheck.trial import Trial, time_call
 from fastfm.selfcheck.workload import CRITEO_FIELDS, DEVICE, Workload
 
 # Criteo's fields, cut short so that zeroing the table's gradient does not hide the op.
@@ -24,21 +25,25 @@ WORKLOAD = Workload("check", FIELDS, dim=16, batch=4096 if DEVICE.type == "cuda"
 CLEAR_GAIN = 0.1  # in AUC, over the linear model
 
 
-def _trial(op: str, batch: int) -> Trial:
-    return Trial(op, replace(WORKLOAD, batch=batch), "dense" if op == "kmax_pool" else "lookup")
+def _error(op: str, workload: Workload) -> float:
+    trial = Trial(op, workload)
+    given = trial.new_input()
+    check = Checker(trial, given)
+    with check.conditions():
+        ours = trial.passes(trial.ours)(given)
+        return check(ours, trial.passes(partial(trial.ours, ops=fastfm.reference))(given))
 
 
-def check_ops(batch: int) -> list[str]:
-    """Returns the ops that disagree with their reference."""
+def check_ops(batch: int, half: bool) -> list[str]:
+    """Returns the ops that disagree with their reference, in float32 or, with `half`, in bfloat16."""
     print("\nResults and gradients against fastfm.reference")
-    failed = []
+    failed, workload = [], replace(WORKLOAD, batch=batch)
     for op in TASKS:
-        trial = _trial(op, batch)
-        given = trial.new_input()
         try:
-            with exact_convolutions():
-                error = trial.check(trial.through(fastfm)(given), trial.through(fastfm.reference)(given))
-            print(f"  {op:<16}ok, relative error {error:.0e}")
+            errors = f"{_error(op, workload):.0e}"
+            if half and op != "ccpm_wide":  # where every column would have a near-tie in some channel
+                errors += f", in bfloat16 {_error(op, replace(workload, dtype=torch.bfloat16)):.0e}"
+            print(f"  {op:<16}ok, relative error {errors}")
         except AssertionError as mismatch:
             print(f"  {op:<16}MISMATCH: {mismatch}")
             failed.append(op)
@@ -58,20 +63,18 @@ def check_learning() -> list[str]:
 
 def show_speed(batch: int) -> None:
     print(f"\nForward plus backward, {WORKLOAD.fields} fields, {WORKLOAD.rows:,} rows; medians in ms")
-    print(f"  {'':<16}{'batch':>6}{'fastfm':>10}{'PyTorch':>10}{'speed-up':>10}{'over naive':>12}")
+    print("The peer is eager PyTorch, by the faster of F.embedding and index_select, without torch.compile.")
+    print(f"  {'':<16}{'batch':>6}{'fastfm':>10}{'peer':>10}{'speed-up':>10}")
     for op in TASKS:
-        trial = _trial(op, max(batch // 64, 1) if op == "ccpm_wide" and DEVICE.type == "cpu" else batch)
+        size = max(batch // 64, 1) if op == "ccpm_wide" and DEVICE.type == "cpu" else batch
+        trial = Trial(op, replace(WORKLOAD, batch=size))
         given = trial.new_input()
-        calls = [
-            partial(f, given) for f in (trial.through(fastfm), trial.peer(), trial.through(fastfm.reference))
-        ]
+        forwards = (trial.ours, trial.peer, partial(trial.peer, index_select=True))
+        calls = [partial(trial.passes(forward), given) for forward in forwards]
         # The first round compiles and warms up.
-        rounds = [[time_call(call) for call in calls] for _ in range(16 if DEVICE.type == "cuda" else 4)][1:]
-        ours, eager, naive = (statistics.median(times) * 1e3 for times in zip(*rounds, strict=True))
-        print(
-            f"  {op:<16}{trial.workload.batch:>6}{ours:>10.2f}{eager:>10.2f}"
-            f"{eager / ours:>9.1f}x{naive / ours:>11.1f}x"
-        )
+        rounds = [[time_call(call) for call in calls] for _ in range(16 if DEVICE.type == "cuda" else 6)][1:]
+        ours, *peers = (statistics.median(times) * 1e3 for times in zip(*rounds, strict=True))
+        print(f"  {op:<16}{size:>6}{ours:>10.2f}{min(peers):>10.2f}{min(peers) / ours:>9.1f}x")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -86,7 +89,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     backend = backend_for(torch.empty(0, device=DEVICE))
     print(f'{versions()}\n{device_name(DEVICE)}, backend "{backend}"')
     interpreted = backend == "triton" and DEVICE.type == "cpu"
-    failed = check_ops(2 if interpreted else 16)
+    failed = check_ops(2 if interpreted else 16, half=not interpreted)
     if interpreted:
         print("\nNo training or timing: on a CPU the kernels are only interpreted.")
     elif not failed:

@@ -17,9 +17,8 @@ class Skew(NamedTuple):
     decay: float  # which shrinks by this factor from each field to the next larger
 
 
-# Fitted to the share of distinct ids, the hottest id and the top 100 in 4,096 rows of each log.
+# Fitted to the share of distinct ids, the hottest id and the top 100 in 4,096 rows of the log.
 CRITEO = Skew(1.074, 0.783, 0.922)
-AVAZU = Skew(1.069, 0.911, 0.944)
 
 
 def random_ids(
@@ -31,13 +30,13 @@ def random_ids(
     device: torch.device | str = "cpu",
     seed: int = 0,
 ) -> Tensor:
-    """`[B, F]` int64 ids that count from 0 in each field: "skewed", "uniform", or all "equal"."""
-    check_choice("kind", kind, ("skewed", "uniform", "equal"))
+    """`[B, F]` int64 ids that count from 0 in each field: "skewed" or "uniform"."""
+    check_choice("kind", kind, ("skewed", "uniform"))
     sizes = torch.tensor(field_sizes, device=device)
     generator = torch.Generator(device).manual_seed(seed)
     draws, coins = torch.rand(2, batch, len(sizes), dtype=torch.float64, device=device, generator=generator)
-    if kind != "skewed":
-        return (draws * sizes * (kind == "uniform")).long()
+    if kind == "uniform":
+        return (draws * sizes).long()
     power = 1 - skew.exponent
     ranks = ((1 + draws * ((sizes.double() + 1) ** power - 1)) ** (1 / power)).long() - 1
     smaller_fields = sizes.argsort(stable=True).argsort()

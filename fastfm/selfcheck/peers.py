@@ -50,13 +50,16 @@ def kmax_pool(x: Tensor, k: int, dim: int, order: str) -> Tensor:
     return x.gather(dim, x.topk(k, dim, sorted=False).indices.sort(dim).values)
 
 
+def convolve(x: Tensor, weight: Tensor, bias: Tensor, padding: str) -> Tensor:
+    reach = weight.shape[2] - 1
+    if padding == "same" and reach % 2:
+        x = F.pad(x, (0, 0, 0, 1))
+    return F.conv2d(x, weight, bias, padding=(reach if padding == "full" else reach // 2, 0))
+
+
 def ccpm(x: Tensor, layers: Sequence[tuple[Tensor, Tensor, int]], padding: str, order: str) -> Tensor:
     """`layers` holds each one's weight, bias and k. The tanh runs on the selected values alone."""
     x = x[:, None]
     for weight, bias, k in layers:
-        reach = weight.shape[2] - 1
-        above = reach if padding == "full" else reach // 2
-        if padding == "same" and reach % 2:
-            x = F.pad(x, (0, 0, 0, 1))
-        x = kmax_pool(F.conv2d(x, weight, bias, padding=(above, 0)), k, 2, order).tanh()
+        x = kmax_pool(convolve(x, weight, bias, padding), k, 2, order).tanh()
     return x

@@ -1,7 +1,8 @@
-"""Each op with its weights, through fastfm and through plain PyTorch, and the arithmetic it cannot avoid."""
+"""Each op with its weights, through fastfm and through plain PyTorch."""
 
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 import fastfm
 from fastfm.gather import Source
-from fastfm.selfcheck import peers
+from fastfm.selfcheck import peers, ties
 from fastfm.selfcheck.workload import Workload
 
 
@@ -17,38 +18,22 @@ class Task(NamedTuple):
     run: Callable[[Any, Any], Tensor]  # takes `fastfm` or `fastfm.reference`, and x
     peer: Callable[[Tensor], Tensor]
     row: tuple[int, ...]  # x is [B, F, *row]
-    flops: tuple[int, int] = (0, 0)  # a sample, forward and backward
     weights: tuple[Tensor, ...] = ()
-    naive_size: int = 0  # numbers a sample, in the largest temporaries of the reference
-    selects: bool = False  # near-ties may fall either way
+    untied: Callable[[Tensor], Tensor] | None = None  # from x, a mask of the results that no near-tie decides
 
 
 def _summed(name: str, w: Workload) -> Task:
-    numbers = w.fields * w.dim
-    return Task(
-        lambda ops, x: getattr(ops, name)(x),
-        getattr(peers, name),
-        (w.dim,),
-        (3 * numbers, 2 * numbers),
-        naive_size=w.fields * numbers,
-    )
-
-
-def _pair_flops(fields: int, dim: int) -> tuple[int, int]:
-    return fields * (fields - 1) * dim, 2 * fields * (fields - 1) * dim
+    return Task(lambda ops, x: getattr(ops, name)(x), getattr(peers, name), (w.dim,))
 
 
 def _pairwise_dot(w: Workload) -> Task:
     first = w.normal(w.batch, w.dim) if w.first else None
-    fields = w.fields + w.first
-    pairs = peers.pair_positions(fields, w.device)
+    pairs = peers.pair_positions(w.fields + w.first, w.device)
     return Task(
         lambda ops, x: ops.pairwise_dot(x, first=first),
         lambda x: peers.pairwise_dot(x, pairs, first),
         (w.dim,),
-        _pair_flops(fields, w.dim),
         () if first is None else (first,),
-        fields**2 * w.dim,
     )
 
 
@@ -56,55 +41,33 @@ def _fwfm(w: Workload) -> Task:
     pairs = peers.pair_positions(w.fields, w.device)
     weight = w.normal(len(pairs), std=1.0)
     return Task(
-        lambda ops, x: ops.fwfm(x, weight),
-        lambda x: peers.fwfm(x, pairs, weight),
-        (w.dim,),
-        _pair_flops(w.fields, w.dim),
-        (weight,),
-        w.fields**2 * w.dim,
+        lambda ops, x: ops.fwfm(x, weight), lambda x: peers.fwfm(x, pairs, weight), (w.dim,), (weight,)
     )
 
 
 def _ffm(w: Workload) -> Task:
     mask = torch.ones(w.fields, w.fields, dtype=w.dtype, device=w.device).triu(1)
-    forward, _ = _pair_flops(w.fields, w.ffm_dim)
-    return Task(
-        lambda ops, x: ops.ffm(x),
-        lambda x: peers.ffm(x, mask),
-        (w.fields, w.ffm_dim),
-        (forward, forward),
-        naive_size=2 * w.fields**2 * w.ffm_dim,
-    )
+    return Task(lambda ops, x: ops.ffm(x), lambda x: peers.ffm(x, mask), (w.fields, w.ffm_dim))
 
 
 def _ccpm(channels: tuple[int, ...], heights: tuple[int, ...], padding: str, order: str, w: Workload) -> Task:
-    layers = []
-    forward = backward = largest = 0
-    before, size = 1, w.fields
-    for filters, height, k in zip(channels, heights, fastfm.kmax_schedule(size, len(channels)), strict=True):
-        layers.append(
-            (w.normal(filters, before, height, 1, std=(before * height) ** -0.5), w.normal(filters), k)
-        )
-        per_position = 2 * filters * before * height * w.dim
-        forward += per_position * size
-        backward += 2 * per_position * k  # only the selected positions have a gradient
-        largest = max(largest, filters * (size + height) * w.dim)
-        before, size = filters, k
+    schedule = fastfm.kmax_schedule(w.fields, len(channels))
+    layers = [
+        (w.normal(filters, before, height, 1, std=(before * height) ** -0.5), w.normal(filters), k)
+        for (before, filters), height, k in zip(pairwise((1, *channels)), heights, schedule, strict=True)
+    ]
 
     def run(ops: Any, x: Source) -> Any:
         for weight, bias, k in layers:
             x = ops.conv_topk(x, weight, bias, k=k, activation="tanh", padding=padding, order=order)
         return x
 
-    weights = tuple(tensor for layer in layers for tensor in layer[:2])
     return Task(
         run,
         lambda x: peers.ccpm(x, layers, padding, order),
         (w.dim,),
-        (forward, backward),
-        weights,
-        3 * largest,
-        True,
+        tuple(tensor for layer in layers for tensor in layer[:2]),
+        lambda x: ties.untied_ccpm(x, layers, padding, order),
     )
 
 
@@ -115,8 +78,7 @@ def _kmax_pool(w: Workload) -> Task:
         lambda ops, x: ops.kmax_pool(x, k, 1),
         lambda x: peers.kmax_pool(x, k, 1, "value"),
         (4 * w.dim,),
-        naive_size=12 * w.fields * w.dim,
-        selects=True,
+        untied=lambda x: ties.untied(x, k, 1, "value"),
     )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fastfm.selfcheck.ids import CRITEO, Skew, field_offsets, random_ids
+from fastfm.selfcheck.ids import field_offsets, random_ids
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -24,17 +24,13 @@ CRITEO_FIELDS = sizes(
 @dataclass(frozen=True)
 class Workload:
     name: str
-    vocabulary: tuple[int, ...]  # the ids in each field, before any hashing
+    vocabulary: tuple[int, ...]  # the ids in each field
     dim: int
     batch: int
     ffm_dim: int = 4
-    buckets: int | None = None  # all fields are hashed into one table of this many rows
     sparse: bool = False  # table gradients
     first: bool = False  # dense features join `pairwise_dot` as one more field
-    kind: str = "skewed"  # or "uniform" or "equal"
-    skew: Skew = CRITEO
     dtype: torch.dtype = torch.float32
-    id_dtype: torch.dtype = torch.int64
     device: torch.device = DEVICE
 
     @property
@@ -42,29 +38,16 @@ class Workload:
         return len(self.vocabulary)
 
     @property
-    def field_sizes(self) -> tuple[int, ...] | None:
-        """`fastfm.lookup`'s argument: None where the fields share a hashed table."""
-        return None if self.buckets else self.vocabulary
-
-    @property
     def rows(self) -> int:
-        return self.buckets or sum(self.vocabulary)
+        return sum(self.vocabulary)
 
     def offsets(self) -> Tensor:
         """`[F]`: add to `ids()` for table rows."""
-        return field_offsets(self.field_sizes or (0,) * self.fields, self.device).to(self.id_dtype)
+        return field_offsets(self.vocabulary, self.device)
 
     def ids(self, seed: int = 0) -> Tensor:
         """One batch, `[B, F]`, made on the device."""
-        ids = random_ids(
-            self.vocabulary, self.batch, self.kind, skew=self.skew, device=self.device, seed=seed
-        )
-        if self.buckets:
-            ids = (ids + field_offsets(self.vocabulary, self.device)) * 7919 % self.buckets
-        return ids.to(self.id_dtype)
-
-    def batches(self, count: int = 8) -> list[Tensor]:
-        return [self.ids(seed) for seed in range(count)]
+        return random_ids(self.vocabulary, self.batch, device=self.device, seed=seed)
 
     def normal(self, *shape: int, std: float = 0.1) -> Tensor:
         """A leaf that requires a gradient, filled in place on the device."""
