@@ -27,7 +27,9 @@ def pytest_addoption(parser):
         "--seconds", type=float, default=0.05 if ON_GPU else 0.2, help="timing budget per contender and case"
     )
     group.addoption("--results", type=Path, help="JSON file for benchmarks.report, added to after each case")
-    group.addoption("--slow", action="store_true", help="on a CPU, also run the cases marked slow")
+    group.addoption(
+        "--slow", action="store_true", help="on a CPU, also run the cases marked slow, and the naive forms"
+    )
     group.addoption("--resume", action="store_true", help="skip the cases that --results has seen start")
 
 
@@ -88,7 +90,7 @@ class Compare:
         return name not in self.left_out
 
     def __call__(self, contenders, *, check=None, checking=None, graphs=True, memory=True, **facts):
-        """Check, time and record one case, once a test.
+        """Check, time and record one case, once a test. Returns each contender's figures by name.
 
         Args:
             contenders: zero-argument functions by name. "fastfm" is ours, "naive" is shown but not
@@ -113,6 +115,7 @@ class Compare:
             self.record(contest.results, **facts)
         else:
             self.benchmark(lambda: None)  # or it warns of being unused
+        return contest.results
 
     def record(self, figures, *, section, work, workload, mode, **facts):
         """Keep a row, from each contender's figures by name.

@@ -67,7 +67,7 @@ CASES = [case(op, TARGET.name, mode, pytest.mark.target) for op, mode in TARGETE
 
 
 @pytest.mark.parametrize(("op", "name", "mode"), CASES)
-def test_op(compare, op, name, mode):
+def test_op(compare, pytestconfig, op, name, mode):
     workload = sized_for(op, WORKLOADS[name])
     source = "lookup" if workload.sparse else "dense" if mode == "dense" else None
     trial = Trial(op, workload, source, backward=mode != "forward")
@@ -76,7 +76,7 @@ def test_op(compare, op, name, mode):
         facts = dict(
             section=TARGETS, target=SPEEDUPS[op][ON_GPU], activation_target=0.1 if op == "ffm" else None
         )
-        if compare.timing:
+        if compare.timing and (ON_GPU or pytestconfig.getoption("slow")):
             forwards[NAIVE] = partial(trial.ours, ops=fastfm.reference)
     else:
         facts = dict(

@@ -37,7 +37,7 @@ def test_step_by_table_size(compare, millions):
     spread = round(millions * 10**6 / criteo.rows)
     workload = replace(criteo, vocabulary=tuple(size * spread for size in criteo.vocabulary))
     training = Training(workload, "Adam", [ids * spread for ids in criteo.batches(4)])
-    compare(
+    results = compare(
         {OURS: training.ours(), **training.sparse_peers(), **training.dense_peers()},
         section=WHOLE,
         work="FM",
@@ -45,3 +45,5 @@ def test_step_by_table_size(compare, millions):
         mode="step, Adam",
         check=assert_agree,
     )
+    if "peak" in results.get(OURS, {}):
+        assert results[OURS]["peak"] < 6 * workload.batch * workload.fields * workload.dim * 4
