@@ -24,6 +24,8 @@ from zoo.models import build
 HIDDEN = (256, 128)
 LR = 1e-12  # all contenders share the weights, and each must find them as the others did
 TARGETED = ("torchfm-FM", "fuxictr-FM", "torchfm-FFM", "deepctr-CCPM")
+# With sparse tables Inductor fails on the others, after which dynamo runs their dense forms eagerly too.
+COMPILES_SPARSE = ("torchfm-FM", "deepctr-CCPM")
 DEEP = ("torchfm-DeepFM", "deepctr-DeepFM", "fuxictr-DeepFM", "rechub-DeepFM", "torchrec-DLRM")
 
 
@@ -100,7 +102,7 @@ def test_fuse(compare, label, optimizer):
     if advised:
         sparse = variant(original, sparse=True)
         sparse_adam = torch_adam(sparse)
-        forms = peer_forms(sparse, fullgraph=False)
+        forms = peer_forms(sparse, fullgraph=False) if label in COMPILES_SPARSE else {"eager": sparse}
         steps |= {f"{name} sparse": (form, sparse_adam) for name, form in forms.items()}
     facts = dict(section=TARGETS, target=5 if ON_GPU else 4) if advised else dict(section=WHOLE)
     compare(
