@@ -16,6 +16,6 @@ if __name__ == "__main__":
     op = parser.parse_args().op
     trial = Trial(op, replace(TINY_TABLE, batch=8 if op == "ccpm_wide" else 1024))
     given = trial.new_input()
-    trial.passes(lambda x: 2 * trial.gather(x))(given)  # autograd's own first call imports much of torch
-    trial.upstream = None
+    one = TINY_TABLE.normal(1)
+    (2 * one).backward(one.detach())  # autograd's own first call imports much of torch
     print(time_call(lambda: trial.passes(trial.ours)(given)))

@@ -38,11 +38,12 @@ def check_ops(batch: int, half: bool) -> list[str]:
     """Returns the ops that disagree with their reference, in float32 or, with `half`, in bfloat16."""
     print("\nResults and gradients against fastfm.reference")
     failed, workload = [], replace(WORKLOAD, batch=batch)
+    rounded = replace(workload, batch=8 * batch, dtype=torch.bfloat16)  # near-ties leave out more columns
     for op in TASKS:
         try:
             errors = f"{_error(op, workload):.0e}"
             if half and op != "ccpm_wide":  # where every column would have a near-tie in some channel
-                errors += f", in bfloat16 {_error(op, replace(workload, dtype=torch.bfloat16)):.0e}"
+                errors += f", in bfloat16 {_error(op, rounded):.0e}"
             print(f"  {op:<16}ok, relative error {errors}")
         except AssertionError as mismatch:
             print(f"  {op:<16}MISMATCH: {mismatch}")

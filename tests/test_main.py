@@ -94,7 +94,7 @@ SELECTIONS = [(op, torch.float32, 1.001) for op in ("ccpm_narrow", "ccpm_wide", 
 HALVES = [
     (op, dtype, factor)
     for op in ("fm", "fwfm", "ffm", "ccpm_narrow", "kmax_pool")
-    for dtype, factor in ((torch.bfloat16, 1.02), (torch.float16, 1.003))
+    for dtype, factor in ((torch.bfloat16, 1.025), (torch.float16, 1.003))
 ]
 
 

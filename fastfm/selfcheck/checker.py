@@ -76,7 +76,8 @@ class Checker:
             return assert_agree(ours, theirs)
         # Plain PyTorch sums a hot row's gradient in half precision, so it is no yardstick there.
         self._yardstick = self._yardstick or self._in_float32()
-        error = assert_agree(ours, self._yardstick, torch.finfo(dtype).eps)
+        layers = len(self.trial.task.weights) // 2 if self.trial.op.startswith("ccpm") else 1
+        error = assert_agree(ours, self._yardstick, layers * torch.finfo(dtype).eps)  # each one rounds
         assert_agree(ours[:1], theirs[:1], HALF_PEER_LIMIT)
         return error
 

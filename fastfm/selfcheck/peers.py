@@ -50,7 +50,7 @@ def kmax_pool(x: Tensor, k: int, dim: int, order: str) -> Tensor:
     return x.gather(dim, x.topk(k, dim, sorted=False).indices.sort(dim).values)
 
 
-def convolve(x: Tensor, weight: Tensor, bias: Tensor, padding: str) -> Tensor:
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, padding: str) -> Tensor:
     reach = weight.shape[2] - 1
     if padding == "same" and reach % 2:
         x = F.pad(x, (0, 0, 0, 1))

@@ -21,10 +21,14 @@ def untied(x: Tensor, k: int, dim: int, order: str, margin: Tensor | float = 0.0
 @torch.no_grad()
 def untied_ccpm(x: Tensor, layers: Sequence[tuple[Tensor, Tensor, int]], padding: str, order: str) -> Tensor:
     """`[B, 1, 1, D]`: where no channel of any layer has a near-tie. No layer mixes these columns."""
-    hidden, share, found = x[:, None].float(), MARGIN, []
-    for weight, bias, k in layers:
-        sums = convolve(hidden, weight.float(), bias.float(), padding)
-        found.append(untied(sums, k, 2, order, share * sums.abs().amax((1, 2), keepdim=True)))
+    hidden, found = x[:, None].float(), []
+    for place, (weight, bias, k) in enumerate(layers):
+        weight, bias = weight.float(), bias.float()
+        sums = convolve(hidden, weight, bias, padding)
+        margin = MARGIN * sums.abs().amax((1, 2), keepdim=True)
+        if place:  # each of its inputs has been rounded to x's dtype
+            reach = convolve(hidden.abs(), weight.abs(), None, padding).amax(2, keepdim=True)
+            margin = margin + torch.finfo(x.dtype).eps / 2 * reach
+        found.append(untied(sums, k, 2, order, margin))
         hidden = kmax_pool(sums, k, 2, order).tanh()
-        share = max(MARGIN, torch.finfo(x.dtype).eps / 2)  # later layers read rounded values
     return torch.cat(found, 1).all(1, keepdim=True)

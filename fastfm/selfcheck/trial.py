@@ -85,7 +85,8 @@ class Trial:
         def both_passes(given: Tensor) -> Sequence[Tensor]:
             result = masked(given)
             if self.upstream is None:
-                self.upstream = torch.randn(result.shape, dtype=result.dtype, device=result.device)
+                # Off centre, or a bias's gradient could cancel to nothing but its rounding.
+                self.upstream = result.new_empty(result.shape).normal_(mean=0.25)
             leaves = self.parameters if self.tables else (given, *self.parameters)
             gradients = torch.autograd.grad(result, leaves, self.upstream)
             return (result.detach(), *gradients)
