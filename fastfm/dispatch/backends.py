@@ -116,6 +116,12 @@ def can_be_captured(tensor: Tensor) -> bool:
     return tensor.is_cuda and kernels is not None and kernels.replays
 
 
+def is_interpreted(tensor: Tensor) -> bool:
+    """Whether kernels are forced onto a device that they can only be interpreted on."""
+    kernels = BACKENDS.get(backend_for(tensor))
+    return kernels is not None and not kernels.is_default_for(tensor)
+
+
 def choose(forced: str | None, op: str, tensor: Tensor, arguments: tuple[Any, ...]) -> Backend | None:
     """The kernels for a call of `op` on `tensor`'s device, or None for plain PyTorch."""
     if forced is None:

@@ -61,7 +61,7 @@ def scatter(
     """Send `grad` to `gradient`, where `x` holds its samples from `first_sample` on."""
     source, spec = source_of(batch_major(x))
     batch = grad.shape[0]
-    sink, tiles = open_sink(gradient, batch), field_tiles(spec, batch)
+    sink, tiles = open_sink(gradient, batch, first_sample), field_tiles(spec, batch)
     grad_source = source_of(batch_major(grad))[0]
     _scatter(
         tiles.programs, grad_source, sink, source, batch, tiles.span, *tiles.constants, num_warps=tiles.warps

@@ -147,7 +147,7 @@ def backward(
         source, spec = source_of(some_samples(x, samples), fields)
         part = some_samples(grad, samples)
         count, (tile, dims, warps) = part.shape[0], _blocks(spec)
-        sink = open_sink(gradient, count)
+        sink = open_sink(gradient, count, samples.start)
         strides = (*part.stride(), 0, 0)[:3]
         _backward(
             count * cdiv(fields, tile), part, sink, source, count, *strides, tile, dims, num_warps=warps

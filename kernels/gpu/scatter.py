@@ -36,8 +36,13 @@ class Sink(NamedTuple):
 NO_SINK = Sink(None, None, None, static("none"))
 
 
-def open_sink(gradient: Tensor | TableGradients | None, batch: int, partners_first: bool = False) -> Sink:
-    """Where a kernel sends the gradient of `batch` samples. Follow the launch with `close_sink`."""
+def open_sink(
+    gradient: Tensor | TableGradients | None, batch: int, first_sample: int = 0, partners_first: bool = False
+) -> Sink:
+    """Where a kernel sends the gradient of `batch` samples from `first_sample` on.
+
+    Follow the launch with `close_sink`.
+    """
     if not isinstance(gradient, TableGradients):
         return (
             NO_SINK
@@ -50,7 +55,10 @@ def open_sink(gradient: Tensor | TableGradients | None, batch: int, partners_fir
         return Sink(x.tables[0].new_empty(fields, batch, *row, dtype=dtype), None, None, _LISTED)
     starts = in_use(_starts_by_field(x.layout, group.starts, x.device)) if len(x.tables) > 1 else None
     rows = gradient.start_dense(dtype) if group.tables else None
-    return Sink(rows, gradient.start_values(dtype), starts, _ADDED)
+    values = gradient.start_values(dtype)
+    return Sink(
+        rows, values[first_sample:] if first_sample and values is not None else values, starts, _ADDED
+    )
 
 
 def adds_in_order(gradient: Any) -> bool:

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastfm
 from fastfm import reference
-from fastfm.dispatch.backends import backend_for
+from fastfm.dispatch import backends
 
 OPS = ("dense", "fm", "bi_interaction", "pairwise_dot", "fwfm", "ffm", "conv_topk")
 SHAPE = (5, 5, 8)  # B, F, D. Shared wherever possible, since each new shape compiles kernels on a GPU.
@@ -228,12 +228,12 @@ def check(device, draw, dtype=torch.float32, *, tolerance=None, view=None, **num
 
 
 def is_interpreted(device):
-    return device.type == "cpu" and backend_for(torch.empty(0)) == "triton"
+    return backends.is_interpreted(torch.empty(0, device=device))
 
 
 def spare_compiling(device, redundant):
     """Skip, on a GPU, a case whose kernels only recombine code that other cases compile."""
-    if redundant and device.type == "cuda" and backend_for(torch.empty(0)) == "triton":
+    if redundant and device.type == "cuda" and backends.backend_for(torch.empty(0)) == "triton":
         pytest.skip("saves compiling; runs under the interpreter")
 
 
