@@ -10,9 +10,13 @@ from fastfm.integrations import fuse
 from fastfm.lookups.arguments import lookup
 from fastfm.lookups.lookup import Lookup
 from fastfm.ops import dense as _dense  # noqa: F401 (supplies Lookup.dense)
+from fastfm.ops.afm import afm
+from fastfm.ops.bilinear import bilinear
+from fastfm.ops.cin import cin
 from fastfm.ops.conv_topk import conv_topk
 from fastfm.ops.ffm import ffm
 from fastfm.ops.fm import bi_interaction, fm
+from fastfm.ops.hofm import hofm
 from fastfm.ops.kmax_pool import kmax_pool, kmax_schedule
 from fastfm.ops.pairwise import fwfm, pairwise_dot
 
@@ -20,13 +24,17 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Lookup",
+    "afm",
     "backend",
     "bi_interaction",
+    "bilinear",
+    "cin",
     "conv_topk",
     "ffm",
     "fm",
     "fuse",
     "fwfm",
+    "hofm",
     "kmax_pool",
     "kmax_schedule",
     "lookup",

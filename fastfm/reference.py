@@ -1,5 +1,6 @@
 """Every op, written naively: the specification that every backend is tested against."""
 
+import itertools
 import math
 
 import torch
@@ -9,15 +10,20 @@ from torch import Tensor
 from fastfm.lookups.arguments import Tables, first_order, lookup
 from fastfm.lookups.layout import NO_PADDING
 from fastfm.lookups.lookup import Embeddings, Lookup, ModuleLookup
+from fastfm.ops.afm import draw_seeds, dropout_options, kept_pairs
 from fastfm.ops.kmax_pool import check_selection, kmax_schedule
 
 __all__ = [
+    "afm",
     "bi_interaction",
+    "bilinear",
+    "cin",
     "conv_topk",
     "dense",
     "ffm",
     "fm",
     "fwfm",
+    "hofm",
     "kmax_pool",
     "kmax_schedule",
     "lookup",
@@ -114,6 +120,44 @@ def ffm(x: Embeddings, linear: Tables | Lookup | None = None, *, reduce: str = "
         return _with_first_order(_masked_sum(products).sum(1), x, linear)
     i, j = torch.triu_indices(fields, fields, 1, device=products.device)
     return {"pair": products.sum(3), "none": products}[reduce][:, i, j]
+
+
+def hofm(x: Embeddings, degree: int) -> Tensor:
+    embedded = dense(x)
+    sets = list(itertools.combinations(range(embedded.shape[1]), degree))
+    members = torch.tensor(sets, dtype=torch.int64, device=embedded.device).view(len(sets), degree)
+    return embedded[:, members].prod(2).sum((1, 2))
+
+
+def _pairs(embedded: Tensor) -> Tensor:
+    return torch.triu_indices(embedded.shape[1], embedded.shape[1], 1, device=embedded.device)
+
+
+def bilinear(x: Embeddings, weight: Tensor, *, per: str = "pair", reduce: str = "all") -> Tensor:
+    embedded = dense(x)
+    i, j = _pairs(embedded)
+    matrices = weight[i] if per == "field" else weight.expand(len(i), -1, -1)
+    products = (embedded[:, i, :, None] * matrices).sum(2) * embedded[:, j]
+    return {"all": products.sum((1, 2)), "pair": products.sum(2), "none": products}[reduce]
+
+
+def afm(x: Embeddings, weight: Tensor, bias: Tensor, projection: Tensor, *, dropout: float = 0.0) -> Tensor:
+    embedded, options = dense(x), dropout_options(dropout)
+    i, j = _pairs(embedded)
+    products = _products(embedded)[:, i, j]
+    attention = (torch.relu(products @ weight.t() + bias) @ projection).softmax(1)
+    if options.threshold:
+        attention = (
+            attention * kept_pairs(draw_seeds(len(embedded), x.device), len(i), options) * options.scale
+        )
+    return (attention[..., None] * products).sum(1)
+
+
+def cin(x: Embeddings, hidden: Tensor | None, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    embedded = dense(x)
+    products = embedded[:, :, None] * (embedded if hidden is None else hidden)[:, None]  # [B, F, H, D]
+    sums = torch.einsum("ofh,bfhd->bod", weight, products)
+    return sums if bias is None else sums + bias[:, None]
 
 
 def kmax_pool(x: Embeddings, k: int, dim: int, *, order: str = "value") -> Tensor:

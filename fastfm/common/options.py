@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+from fastfm.common.noise import NOISE_BITS
+
 
 class FMOptions(NamedTuple):
     per_dim: bool  # [B, D] as in bi_interaction, or summed to [B]
@@ -15,6 +17,24 @@ class PairwiseOptions(NamedTuple):
 
 class FFMOptions(NamedTuple):
     reduce: str
+
+
+class HOFMOptions(NamedTuple):
+    degree: int  # at most F + 1
+
+
+class BilinearOptions(NamedTuple):
+    per: str
+    reduce: str
+
+
+class AFMOptions(NamedTuple):
+    threshold: int  # a pair is dropped where its noise is below this
+
+    @property
+    def scale(self) -> float:
+        """Of the pairs that are kept."""
+        return 2**NOISE_BITS / max(2**NOISE_BITS - self.threshold, 1)
 
 
 class PoolOptions(NamedTuple):

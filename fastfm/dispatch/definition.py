@@ -32,7 +32,8 @@ class Definition:
     plain: Callable[
         ..., Tensor
     ]  # `(*operands, options)` in differentiable PyTorch, on float32 or wider tensors
-    allocate: Callable[..., list[Tensor]]  # `(*operands, options, dtype, saving)` to uninitialised outputs
+    # `(*operands, options, dtype, saving)` to uninitialised outputs; None for an op that needs no kernel.
+    allocate: Any
     weights: tuple[str, ...] = ()  # the operands that have no batch axis
     # Elements a sample in `plain`'s largest temporary, from its arguments; None if it needs no pieces.
     temporary: Callable[..., int] | None = None

@@ -63,7 +63,7 @@ class Op:
         forced: str | None,
     ) -> Tensor:
         op = self.definition
-        backend = choose(forced, op.name, tensors[0], (*operands, options))
+        backend = op.allocate and choose(forced, op.name, tensors[0], (*operands, options))
         if backend is None:
             guards.refuse_resized(operands)
             return run_plain(op, operands, options, dtype, passes.guard)

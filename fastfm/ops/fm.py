@@ -13,9 +13,19 @@ from fastfm.lookups.lookup import Embeddings, Lookup
 _SUMMED, _PER_DIM = FMOptions(per_dim=False), FMOptions(per_dim=True)
 
 
+def set_products(x: Tensor, degree: int) -> Tensor:
+    """`[B, D]`: the sum of the products of every `degree` distinct fields.
+
+    Each field multiplies the sets before it. For pairs, the usual (sum^2 - sum of squares) / 2 would cancel.
+    """
+    ending_at = x
+    for size in range(1, degree):
+        ending_at = ending_at[:, :-1].cumsum(1) * x[:, size:]
+    return ending_at.sum(1)
+
+
 def _plain(x: Tensor, linear: Tensor | None, options: FMOptions) -> Tensor:
-    # Each field times the sum of those before it. The usual (sum^2 - sum of squares) / 2 would cancel.
-    pairs = (x[:, :-1].cumsum(1) * x[:, 1:]).sum(1)
+    pairs = set_products(x, 2)
     return pairs if options.per_dim else plus_first_order(pairs.sum(1), linear)
 
 

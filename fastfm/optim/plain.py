@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastfm.common.checks import check_sparse_rows, sum_dtype
+from fastfm.common.noise import noise_of
 from fastfm.common.options import StepSettings
 from fastfm.lookups.ids import first_duplicates
 
@@ -54,13 +55,9 @@ def update(
 def round_stochastically(exact: Tensor, places: Tensor, count: Tensor) -> Tensor:
     """float32 to one of the two nearest bfloat16 values, so that on average nothing is lost.
 
-    The noise is a hash of each element's place and the step's `count`. No generator is involved, so replicas
-    agree, a resumed run repeats itself, and a CUDA graph draws afresh.
+    The noise is a hash of each element's place and the step's `count`, so a CUDA graph draws afresh.
     """
-    noise = places.int().mul_(0x2C1B3C6D).add_(count.int() * 0x61C88647)
-    for multiplier in (0x297A2D39, 0x2C1B3C6D):
-        noise.bitwise_xor_(noise >> 15).mul_(multiplier)
-    bits = (((noise >> 16) & 0xFFFF) + exact.view(torch.int32)) & -0x10000
+    bits = (noise_of(places, count) + exact.view(torch.int32)) & -0x10000
     return torch.where(exact.isnan(), exact, bits.view(torch.float32)).bfloat16()
 
 

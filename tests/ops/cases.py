@@ -13,7 +13,19 @@ import fastfm
 from fastfm import reference
 from fastfm.dispatch import backends
 
-OPS = ("dense", "fm", "bi_interaction", "pairwise_dot", "fwfm", "ffm", "conv_topk")
+OPS = (
+    "dense",
+    "fm",
+    "bi_interaction",
+    "pairwise_dot",
+    "fwfm",
+    "ffm",
+    "hofm",
+    "bilinear",
+    "afm",
+    "cin",
+    "conv_topk",
+)
 SHAPE = (5, 5, 8)  # B, F, D. Shared wherever possible, since each new shape compiles kernels on a GPU.
 # Half precision gets three roundings of the result, so its sums must run in float32.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 4e-6, torch.float16: 1.5e-3, torch.bfloat16: 1.2e-2}
@@ -148,7 +160,8 @@ class Call(NamedTuple):
 def case(op, kind="stacked", shape=SHAPE, **options):
     """A function from `Inputs` to a `Call`. Beyond the op's own options, these say what to draw:
 
-    `linear`, `first` and `bias` (whether to), `flat` (ffm's rows), `channels`, `filters` and `height`.
+    `linear`, `first` and `bias` (whether to), `flat` (ffm's rows), `channels`, `filters`, `height`,
+    `outputs`, and `width` (of afm's attention, or of cin's hidden layer, which None leaves out).
     """
     kind = KINDS[kind] if isinstance(kind, str) else kind
     batch, fields, dim = shape
@@ -173,6 +186,22 @@ def case(op, kind="stacked", shape=SHAPE, **options):
             given["weight"] = t.leaf("weight", filters, *window, scale=0.5 * math.prod(window) ** -0.5)
             given["bias"] = t.leaf("bias", filters, scale=0.25) if given.pop("bias", True) else None
             given = {"k": min(3, fields), "activation": "tanh"} | given
+        if op == "hofm":
+            given = {"degree": 3} | given
+        if op == "bilinear":
+            count = {"pair": [math.comb(fields, 2)], "field": [fields], "all": []}[given.get("per", "pair")]
+            given["weight"] = t.leaf("weight", *count, dim, dim)
+        if op == "afm":
+            width = given.pop("width", 6)
+            given["weight"] = t.leaf("weight", width, dim, scale=0.5 * max(dim, 1) ** -0.5)
+            given |= {name: t.leaf(name, width, scale=0.5) for name in ("bias", "projection")}
+        if op == "cin":
+            outputs, width = given.pop("outputs", 3), given.pop("width", 4)
+            given["hidden"] = None if width is None else t.leaf("hidden", batch, width, dim)
+            given["weight"] = t.leaf(
+                "weight", outputs, fields, fields if width is None else width, scale=0.25
+            )
+            given["bias"] = t.leaf("bias", outputs) if given.pop("bias", True) else None
         if op == "kmax_pool":
             given = {"k": min(3, fields), "dim": 1} | given
         return Call(op, {"x": x} | given)

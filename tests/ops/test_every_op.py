@@ -249,7 +249,7 @@ def test_table_changed_before_the_backward_is_refused(kernel_device):
 
 @pytest.mark.parametrize(("op", "kind"), EVERY_OP)
 def test_autocast(device, op, kind):
-    lowered = op in ("pairwise_dot", "fwfm", "conv_topk")
+    lowered = op in ("pairwise_dot", "fwfm", "bilinear", "cin", "conv_topk")
     ours = Inputs(device, rounded_to=torch.bfloat16)
     exact = Inputs("cpu", torch.float64, rounded_to=torch.bfloat16)
     with torch.autocast(device.type, torch.bfloat16):

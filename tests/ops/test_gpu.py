@@ -1,6 +1,7 @@
 """Faults that only a GPU shows."""
 
 import dataclasses
+import itertools
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -39,7 +40,7 @@ with fastfm.backend(backend):
 def test_bad_id_trips_an_assertion_that_names_fastfm(gpu):
     """Each in its own process, since the assertion ends the CUDA context. Field 1 has two ids."""
     bad_ids = [2, 2, -1, 2**32, 2**40, -(2**32), 2]
-    runs = [("torch", "fm", 2), *(("triton", op, bad) for op, bad in zip(OPS, bad_ids, strict=True))]
+    runs = [("torch", "fm", 2), *(("triton", op, bad) for op, bad in zip(OPS, itertools.cycle(bad_ids)))]
 
     def run(arguments):
         command = [sys.executable, "-c", BAD_ID, *map(str, arguments)]

@@ -1,0 +1,5 @@
+"""To come."""
+
+
+def declines(*arguments: object) -> str:
+    return "no kernel yet"
