@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -35,6 +36,8 @@ def dense(x: Embeddings) -> Tensor:
     """The embeddings of a lookup. Table gradients are always dense here."""
     if not isinstance(x, Lookup):
         return x
+    if x.offsets is not None:
+        return _jagged(x, x.offsets.tolist())
     layout = x.layout
     columns = [field for field in layout.fields for _ in range(field.width)]
 
@@ -71,6 +74,23 @@ def dense(x: Embeddings) -> Tensor:
             bags.append(embedded[:, bag].sum(1) / count)
         embedded = torch.stack(bags, 1)
     return embedded.reshape(x.shape)
+
+
+def _jagged(x: Lookup, offsets: list[int]) -> Tensor:
+    """Each sample as a lookup of its own with fixed bags, which one id of padding keeps from being empty."""
+    (batch, fields), layout, samples = x.shape[:2], x.layout, []
+    for sample in range(max(batch, 1)):
+        bags = [range(*offsets[f * batch + sample :][:2]) if batch else range(0) for f in range(fields)]
+        ids, values, described = [], [], []
+        for bag, field in zip(bags, layout.fields, strict=True):
+            padding = -1 if field.padding == NO_PADDING else field.padding
+            described.append(field._replace(start=sum(map(len, ids)), width=len(bag) + 1, padding=padding))
+            ids.append(F.pad(x.ids[bag.start : bag.stop].long(), (0, 1), value=padding))
+            values += [] if x.values is None else [F.pad(x.values[bag.start : bag.stop], (0, 1))]
+        fixed = replace(layout, fields=tuple(described), has_padding=True)
+        joined = {"ids": torch.cat(ids)[None], "values": torch.cat(values)[None] if values else None}
+        samples.append(dense(replace(x, **joined, layout=fixed, offsets=None)))
+    return torch.cat(samples)[:batch]
 
 
 def _with_first_order(result: Tensor, x: Embeddings, linear: Tables | Lookup | None) -> Tensor:

@@ -10,7 +10,8 @@ from fastfm.common.torch_internals import direct_apply, is_transforming
 from fastfm.dispatch import guards
 from fastfm.dispatch.definition import Call, run_backward, run_forward
 from fastfm.dispatch.operands import Operand, flatten_gradients, unflatten
-from fastfm.dispatch.plain import IdGuard, checked_ids, run_plain
+from fastfm.dispatch.plain import IdGuard, run_plain
+from fastfm.lookups.ids import check_ids
 
 
 class Passes(NamedTuple):
@@ -29,7 +30,7 @@ def _backward_directly(
     return flatten_gradients(operands, run_backward(call, grad, outputs, operands, needs))
 
 
-DIRECT = Passes(run_forward, _backward_directly, checked_ids)
+DIRECT = Passes(run_forward, _backward_directly, check_ids)
 
 
 class _Function(torch.autograd.Function):

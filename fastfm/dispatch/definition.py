@@ -38,6 +38,7 @@ class Definition:
     # Elements a sample in `plain`'s largest temporary, from its arguments; None if it needs no pieces.
     temporary: Callable[..., int] | None = None
     rereads_result: Callable[[Any], bool] = lambda options: False  # whether the backward kernels do
+    pools_jagged_bags: bool = False  # or else the op gets them pooled, as a tensor
 
 
 class Call(NamedTuple):
@@ -58,7 +59,7 @@ def run_forward(call: Call, operands: Sequence[Any], saving: bool) -> list[Tenso
     if not (has_work and backend.checks_ids(outputs[0])):
         for operand in operands:
             if isinstance(operand, Lookup):
-                check_ids(operand.ids, operand.layout)
+                check_ids(operand)
     if has_work:
         without_autocast(backend.modules[op.name].forward, outputs[0], outputs, *operands, options)
     return outputs

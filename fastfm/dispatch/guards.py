@@ -73,8 +73,8 @@ def refuse_resized(operands: Sequence[Operand]) -> None:
                         f"a table had shape {list(shape)} when its lookup was made, and now has "
                         f"{list(table.shape)}: make the lookup again. Or else {_SHARDED.format('it')}"
                     )
-            shape = x.ids.shape
-            if shape[1:] != (x.layout.columns,) or (x.values is not None and x.values.shape != shape):
+            shape, columns = x.ids.shape, (x.layout.columns,) if x.offsets is None else ()
+            if shape[1:] != columns or (x.values is not None and x.values.shape != shape):
                 raise ValueError("a lookup's ids or values have changed shape: make the lookup again")
 
 
@@ -97,7 +97,7 @@ def check_devices(tensors: Sequence[Any], operands: Sequence[Operand], names: Na
 def _name_of(tensor: Tensor, operands: Sequence[Operand], names: Names) -> str:
     for name, operand in zip(names, operands, strict=True):
         if isinstance(operand, Lookup):
-            parts = [("ids", operand.ids), ("values", operand.values)]
+            parts = [("ids", operand.ids), ("values", operand.values), ("offsets", operand.offsets)]
             for part, held in parts + [("table", table) for table in operand.tables]:
                 if held is tensor:
                     return f"{name}'s {part}"

@@ -8,6 +8,7 @@ import ast
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ from fastfm.dispatch.operands import (
 from fastfm.gradients.tables import TableGradients
 from fastfm.lookups.ids import check_ids
 from fastfm.lookups.layout import Layout
+from fastfm.lookups.lookup import Lookup
 from fastfm.lookups.planning import cached_layout
 
 _LIBRARY = torch.library.Library("fastfm", "FRAGMENT")
@@ -52,10 +54,10 @@ def _decode(text: str) -> tuple[list[Any], tuple]:
     return [None if recipe is None else _densely(*recipe) for recipe in recipes], options
 
 
-def _densely(name: str, columns: int, specs: tuple, slots: Any, options: tuple) -> Layout:
+def _densely(name: str, columns: int, specs: tuple, slots: Any, options: tuple, is_jagged: bool) -> Layout:
     """A registered op returns dense gradients only. Where sparse ones matter, a call does not come here."""
     *others, _, by_partner = options
-    return cached_layout(name, columns, specs, slots, (*others, False, by_partner))
+    return cached_layout(name, columns, specs, slots, (*others, False, by_partner), is_jagged)
 
 
 def _define(name: str, real: Callable[..., Any], fake: Callable[..., Any] | None) -> Any:
@@ -71,16 +73,15 @@ def _define(name: str, real: Callable[..., Any], fake: Callable[..., Any] | None
     return getattr(torch.ops.fastfm, name).default
 
 
-def _checked_copy(ids: Tensor, static: str) -> Tensor:
-    check_ids(ids, _decode(static)[0][0])
-    return ids.clone()
+def _checked_copy(ids: Tensor, offsets: Tensor | None, static: str) -> Tensor:
+    return check_ids(Lookup(ids, None, (), _decode(static)[0][0], offsets)).ids.clone()
 
 
-_check = _define("check_ids", _checked_copy, lambda ids, static: ids.clone())
+_check = _define("check_ids", _checked_copy, lambda ids, offsets, static: ids.clone())
 
 
-def traceably_checked_ids(ids: Tensor, layout: Layout) -> Tensor:
-    return _check(ids, encode([layout], ()))
+def check_ids_traceably(x: Lookup) -> Lookup:
+    return replace(x, ids=_check(x.ids, x.offsets, encode([x.layout], ())))
 
 
 def _buffers(gradients: Sequence[Gradient]) -> list[Tensor]:
@@ -156,7 +157,7 @@ def register(op: Definition, run: Callable[..., Tensor]) -> Callable[..., Tensor
         buffers = backward_op(grad, outputs, tensors, static, call.backend.name, needs)
         return _from_buffers(buffers, unflatten(tensors, call.layouts), needs)
 
-    passes = Passes(traced_forward, traced_backward, traceably_checked_ids)
+    passes = Passes(traced_forward, traced_backward, check_ids_traceably)
 
     def whole(tensors: list[Tensor | None], static: str, dtype: torch.dtype, forced: str | None) -> Tensor:
         tensors = [None if tensor is None else tensor.resolve_neg() for tensor in tensors]

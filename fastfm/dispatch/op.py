@@ -12,11 +12,12 @@ from fastfm.dispatch import guards
 from fastfm.dispatch.autograd import DIRECT, Passes, differentiable
 from fastfm.dispatch.backends import choose, forced_backend, refuse_forced_kernels
 from fastfm.dispatch.definition import Call, Definition
-from fastfm.dispatch.library import encode, register, traceably_checked_ids
+from fastfm.dispatch.library import check_ids_traceably, encode, register
 from fastfm.dispatch.operands import Layouts, Operand, flatten
-from fastfm.dispatch.plain import checked_ids, read_guarded, run_plain
-from fastfm.lookups.ids import spoil_bad_ids
-from fastfm.lookups.lookup import ModuleLookup
+from fastfm.dispatch.plain import run_plain
+from fastfm.lookups.ids import check_ids, spoil_bad_ids
+from fastfm.lookups.lookup import Lookup, ModuleLookup
+from fastfm.lookups.reading import read
 
 
 class Op:
@@ -29,8 +30,8 @@ class Op:
 
     def __call__(self, operands: Sequence[Operand], options: tuple, dtype: torch.dtype) -> Tensor:
         for operand in operands:
-            if type(operand) is ModuleLookup:
-                return self([_call_modules(x) for x in operands], options, dtype)
+            if isinstance(operand, Lookup) and self._is_gathered_first(operand):
+                return self([self._gathered(x) for x in operands], options, dtype)
         tensors, layouts = flatten(operands)
         compiling, forced, op = torch.compiler.is_compiling(), forced_backend(), self.definition
         if not compiling and guards.are_ordinary(tensors):
@@ -46,6 +47,15 @@ class Op:
         if compiling or guards.needs_dispatcher(tensors, operands, op.operands):
             return self._registered(tensors, encode(layouts, options), dtype, forced)
         return self._run(DIRECT, operands, tensors, layouts, options, dtype, forced)
+
+    def _is_gathered_first(self, x: Lookup) -> bool:
+        """No kernel can run a table's hooks. Pooled bags are small, and costly to gather twice."""
+        return type(x) is ModuleLookup or (x.offsets is not None and not self.definition.pools_jagged_bags)
+
+    def _gathered(self, x: Operand) -> Operand:
+        if not (isinstance(x, Lookup) and self._is_gathered_first(x)):
+            return x
+        return _call_modules(x) if type(x) is ModuleLookup else x.dense()
 
     @never_compiled
     def _uncompiled(self, operands: Sequence[Operand], options: tuple, dtype: torch.dtype) -> Tensor:
@@ -70,11 +80,8 @@ class Op:
         return self._run_kernels(passes, Call(op, layouts, options, dtype, backend), operands, tensors)
 
 
-def _call_modules(x: Operand) -> Operand:
-    """No kernel can run a table's hooks, so PyTorch gathers and the op gets a tensor."""
-    if not isinstance(x, ModuleLookup):
-        return x
+def _call_modules(x: Lookup) -> Tensor:
     if is_exporting() or is_transforming():
-        return read_guarded(x, spoil_bad_ids).to(x.dtype)
+        return read(spoil_bad_ids(x)).to(x.dtype)
     is_real = not torch.compiler.is_compiling() and guards.are_ordinary([x.ids])
-    return read_guarded(x, checked_ids if is_real else traceably_checked_ids).to(x.dtype)
+    return read(check_ids(x) if is_real else check_ids_traceably(x)).to(x.dtype)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastfm.gradients.tables import TableGradients
 from fastfm.lookups.layout import Layout
-from fastfm.lookups.lookup import Lookup
+from fastfm.lookups.lookup import FIRST_TABLE, Lookup
 
 Operand: TypeAlias = Tensor | Lookup | None
 Gradient: TypeAlias = Tensor | TableGradients | None
@@ -36,8 +36,9 @@ def unflatten(tensors: Sequence[Any], layouts: Layouts) -> list[Operand]:
             operands.append(tensors[at])
             at += 1
         else:
-            end = at + 2 + len(layout.table_rows)
-            operands.append(Lookup(tensors[at], tensors[at + 1], tuple(tensors[at + 2 : end]), layout))
+            end = at + FIRST_TABLE + len(layout.table_rows)
+            ids, values, offsets, *tables = tensors[at:end]
+            operands.append(Lookup(ids, values, tuple(tables), layout, offsets))
             at = end
     return operands
 
@@ -48,7 +49,7 @@ def new_gradients(operands: Sequence[Operand], needs: Sequence[bool]) -> list[Gr
     at = 0
     for operand in operands:
         if isinstance(operand, Lookup):
-            own = needs[at : at + 2 + len(operand.tables)]
+            own = needs[at : at + FIRST_TABLE + len(operand.tables)]
             gradients.append(TableGradients(operand, own) if any(own) else None)
             at += len(own)
         else:
@@ -64,5 +65,5 @@ def flatten_gradients(operands: Sequence[Operand], gradients: Sequence[Gradient]
         if isinstance(gradient, TableGradients):
             flat += gradient.finish()
         else:
-            flat += [gradient] * (2 + len(operand.tables) if isinstance(operand, Lookup) else 1)
+            flat += [gradient] * (FIRST_TABLE + len(operand.tables) if isinstance(operand, Lookup) else 1)
     return flat

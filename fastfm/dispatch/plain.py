@@ -1,7 +1,6 @@
 """Running an op's plain PyTorch form: the "torch" backend, export, torch.func and second derivatives."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, TypeAlias
 
 import torch
@@ -12,29 +11,19 @@ from fastfm.common.pieces import pieces
 from fastfm.dispatch.definition import Definition, without_autocast
 from fastfm.dispatch.operands import Operand
 from fastfm.lookups.ids import check_ids
-from fastfm.lookups.layout import Layout
 from fastfm.lookups.lookup import Lookup
 from fastfm.lookups.reading import read
 
-IdGuard: TypeAlias = Callable[[Tensor, Layout], Tensor]  # returns ids that are safe to gather by
-
-
-def checked_ids(ids: Tensor, layout: Layout) -> Tensor:
-    check_ids(ids, layout)
-    return ids
-
-
-def read_guarded(x: Lookup, guard: IdGuard) -> Tensor:
-    return read(replace(x, ids=guard(x.ids, x.layout)))
+IdGuard: TypeAlias = Callable[[Lookup], Lookup]  # returns one that is safe to read
 
 
 def run_plain(
     op: Definition, operands: Sequence[Operand], options: tuple, dtype: torch.dtype, guard: IdGuard
 ) -> Tensor:
-    """An eager call, which `checked_ids` guards, runs on pieces of the batch. A traced one stays whole."""
+    """An eager call, which `check_ids` guards, runs on pieces of the batch. A traced one stays whole."""
     tensors = [_widened(x, guard) for x in operands]
     parts = []
-    if guard is checked_ids and op.temporary is not None:
+    if guard is check_ids and op.temporary is not None:
         parts = pieces(len(tensors[0]), op.temporary(*tensors, options), tensors[0].device)
     if len(parts) <= 1:
         return without_autocast(op.plain, tensors[0], *tensors, options).to(dtype)
@@ -49,5 +38,5 @@ def run_plain(
 
 def _widened(x: Operand, guard: IdGuard) -> Any:
     if isinstance(x, Lookup):
-        return read_guarded(x, guard)
+        return read(guard(x))
     return x.to(sum_dtype(x.dtype)) if x is not None and x.is_floating_point() else x

@@ -7,12 +7,13 @@ a fixed order. Tensors here are `[entries, b, ...]`, so that each table's entrie
 import torch
 from torch import Tensor
 
+from fastfm.common.checks import sum_dtype
 from fastfm.gradients.groups import TableGroup
 from fastfm.gradients.tables import TableGradients
-from fastfm.lookups.ids import columns_of, first_duplicates, locate, resolve, some_samples, spread
+from fastfm.lookups.ids import Entries, field_ranges, first_duplicates, locate, resolve, some_samples, spread
 from fastfm.lookups.layout import NO_ROW
 from fastfm.lookups.lookup import Lookup
-from fastfm.lookups.reading import stored_rows
+from fastfm.lookups.reading import fields_by_table, joined, stored_rows
 
 # Optimizers move every row that a sparse gradient names, even with zeros, and dropping padding would wait for
 # the device. So padding adds this to a row that the batch touches anyway, or else to row 0, where
@@ -47,18 +48,53 @@ def sum_into_first(rows: Tensor, values: Tensor) -> Tensor:
 
 
 def _per_entry(gradients: TableGradients, x: Lookup, samples: slice, grad: Tensor) -> Tensor:
-    """From fields to entries. The gradient of the values is found on the way."""
-    if x.layout.has_bags:
-        grad = grad.index_select(0, columns_of(x.layout, grad.device).field)
+    """From fields to entries."""
     if x.layout.has_bags or x.values is not None:
-        entries, values = resolve(x), gradients.start_values(grad.dtype)
-        if values is not None:
-            dots = (grad.transpose(0, 1) * stored_rows(x, entries)).flatten(2).sum(2)
-            dots = dots if entries.share is None else dots * entries.share
-            values[samples] = dots if entries.present is None else dots.where(entries.present, 0)
-        if entries.weight is not None:
-            grad = grad * spread(entries.weight.t(), grad)
+        entries = resolve(x)
+        grad = grad.index_select(0, entries.columns.field) if x.layout.has_bags else grad
+        grad = _weighted(gradients, x, entries, samples, grad.transpose(0, 1)).transpose(0, 1)
     return grad.permute(2, 0, 1, 3).flatten(0, 1) if x.layout.options.by_partner else grad
+
+
+def _weighted(gradients: TableGradients, x: Lookup, entries: Entries, samples: slice, grad: Tensor) -> Tensor:
+    """Each id's gradient times its weight, by the ids' own axes. That of the values is found on the way."""
+    values = gradients.start_values(grad.dtype)
+    if values is not None:
+        dots = (grad * stored_rows(x, entries)).flatten(x.ids.ndim).sum(-1)
+        dots = dots if entries.share is None else dots * entries.share
+        values[samples] = dots if entries.present is None else dots.where(entries.present, 0)
+    return grad if entries.weight is None else grad * spread(entries.weight, grad)
+
+
+def _live(x: Lookup, entries: Entries) -> Tensor | None:
+    """False for the ids that get no gradient."""
+    if not x.layout.has_frozen:
+        return entries.present
+    moving = entries.rows != entries.columns.frozen
+    return moving if entries.present is None else entries.present & moving
+
+
+def add_jagged(gradients: TableGradients, grad: Tensor) -> None:
+    """Take the `[B, F, ...]` gradient of jagged bags. Padding, or several tables, wait for the device."""
+    x, dtype = gradients.x, sum_dtype(gradients.x.dtype)
+    entries, by_partner = resolve(x), x.layout.options.by_partner
+    grad = _weighted(
+        gradients, x, entries, slice(None), grad.transpose(0, 1).flatten(0, 1).to(dtype)[entries.bags]
+    )
+    live, readers = _live(x, entries), fields_by_table(x.layout)
+    ranges = field_ranges(x) if len(readers) > 1 else []
+    for slot in (*gradients.dense_group.tables, *gradients.sparse_group.tables):
+        own = [ranges[f] for f in readers[slot]] if ranges else [(0, len(x.ids))]
+        rows, values = joined(entries.rows, own, 0), joined(grad[:, slot] if by_partner else grad, own, 0)
+        if live is not None:
+            kept = joined(live, own, 0)
+            rows, values = rows[kept], values[kept]
+        if (start := gradients.dense_group.starts[slot]) != NO_ROW:
+            stack = gradients.start_dense(dtype)
+            stack.index_add_(0, rows + start, values.reshape(len(rows), *stack.shape[1:]))
+        else:
+            values = values.contiguous() if dtype == x.dtype else sum_into_first(rows, values).to(x.dtype)
+            gradients.set_sparse(slot, rows[None].clone(), values)
 
 
 def _picked(group: TableGroup, per_entry: Tensor) -> Tensor:
@@ -71,10 +107,8 @@ def _stacked(group: TableGroup, rows: Tensor) -> Tensor:
 
 def _targets(x: Lookup, group: TableGroup) -> tuple[Tensor, Tensor | None]:
     """The row of each entry in a group, and False for those that get no gradient."""
-    rows, live = locate(x)
-    if x.layout.has_frozen:
-        moving = rows != columns_of(x.layout, rows.device).frozen
-        live = moving if live is None else live & moving
+    entries = locate(x)
+    rows, live = entries.rows, _live(x, entries)
 
     def listed(per_column: Tensor) -> Tensor:
         by_partner = x.layout.options.by_partner

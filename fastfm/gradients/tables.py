@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastfm.gradients.groups import table_groups
-from fastfm.lookups.lookup import Lookup
+from fastfm.lookups.lookup import FIRST_TABLE, Lookup
 
 _FRESH_PAGES = 2**23  # elements from which an allocation comes straight from the operating system
 
@@ -18,7 +18,7 @@ class TableGradients:
 
     def __init__(self, x: Lookup, needs: Sequence[bool]) -> None:
         """`needs` has a flag for each of `x.tensors()`."""
-        self.x, self.values_wanted, self.wanted = x, needs[1], tuple(needs[2:])
+        self.x, self.values_wanted, self.wanted = x, needs[1], tuple(needs[FIRST_TABLE:])
         self.dense_group, self.sparse_group = table_groups(x.layout, self.wanted)
         self.dense: Tensor | None = None  # the dense group's stack, in the tables' dtype or wider
         self.values: Tensor | None = None  # shaped like the ids
@@ -58,7 +58,7 @@ class TableGradients:
             if slot not in self.sparse:
                 self.set_sparse(slot, x.ids.new_empty(1, 0, dtype=torch.int64), x.tables[slot][:0].clone())
             tables[slot] = self.sparse[slot]
-        return [None, self.start_values(dtype), *tables]
+        return [None, self.start_values(dtype), None, *tables]
 
 
 def _zeros(table: Tensor, rows: int, dtype: torch.dtype) -> Tensor:

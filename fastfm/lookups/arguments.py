@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from fastfm.common.checks import FLOATS, as_int, check_choice, check_float_tensor, describe
 from fastfm.common.ddp import protect_running_model
 from fastfm.common.torch_internals import is_intercepted, weight_of
+from fastfm.lookups.bags import count_fields, is_keyed, open_keyed, with_bag_options
 from fastfm.lookups.lookup import Embeddings, Lookup, ModuleLookup
 from fastfm.lookups.planning import cached_layout, plan_layout
 
-Table: TypeAlias = Tensor | nn.Embedding
+Table: TypeAlias = Tensor | nn.Embedding | nn.EmbeddingBag
 Tables: TypeAlias = Table | Sequence[Table] | ValuesView | nn.ModuleList | nn.ParameterList
 
 _ID_DTYPES = frozenset(getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64))
@@ -22,8 +23,8 @@ _SEQUENCES = (list, tuple, nn.ModuleList, nn.ParameterList, ValuesView)
 
 
 def lookup(
-    ids: Tensor,
-    table: Tables,
+    ids: Tensor | Any,
+    table: Tables | Mapping[str, Table],
     *,
     field_sizes: Iterable[int] | None = None,
     values: Tensor | None = None,
@@ -32,12 +33,14 @@ def lookup(
     pool: str | Iterable[str] = "sum",
     sparse: bool | None = None,
     by_partner: bool = False,
+    offsets: Tensor | None = None,
+    num_fields: int | None = None,
 ) -> Lookup:
     """Describe a gather, for an op to fuse into its kernel.
 
     Args:
-        ids: `[B, F]` integers, or `[B, sum(bag_sizes)]`.
-        table: a `[V, D]` tensor or `nn.Embedding`, or one per field.
+        ids: `[B, F]` integers, or `[B, sum(bag_sizes)]`; `[n]` with `offsets`; or a `KeyedJaggedTensor`.
+        table: a `[V, D]` tensor, `nn.Embedding` or `nn.EmbeddingBag`, or one per field.
         field_sizes: the table holds the fields one after another, and ids count from 0 in each.
         values: floats shaped like `ids`, multiplied onto the rows.
         padding_idx: the id that means "absent": a zero row and no gradient. One, or one per field.
@@ -45,11 +48,14 @@ def lookup(
         pool: "sum", or "mean" over the ids that are not padding. One, or one per field.
         sparse: whether table gradients are sparse. By default an `nn.Embedding` decides, else dense.
         by_partner: for `ffm`: table j of F holds what every id shows to field j.
+        offsets: `[F * B + 1]`, for jagged bags: bag (f, b) runs from `offsets[f * B + b]` to the next offset.
+        num_fields: F for jagged bags, where neither `field_sizes` nor a list of tables tells it.
     """
+    if not isinstance(ids, Tensor) and is_keyed(ids):
+        ids, offsets, weights, num_fields, table = open_keyed(ids, table)
+        values = weights if values is None else values
     if not isinstance(ids, Tensor) or ids.dtype not in _ID_DTYPES:
         raise TypeError(f"ids must be an integer tensor (floats lose digits above 2^24), got {describe(ids)}")
-    if ids.ndim != 2:
-        raise ValueError(f"ids must be [B, F], got shape {list(ids.shape)}")
     if values is not None:
         check_float_tensor("values", values)
         if values.shape != ids.shape:
@@ -65,7 +71,17 @@ def lookup(
         sparse,
         by_partner,
     )
-    return _bind("table", ids, values, table, options)
+    if offsets is not None:
+        if bag_sizes is not None:
+            raise ValueError("give offsets or bag_sizes, not both")
+        columns = count_fields(ids, offsets, table, options[0], num_fields)
+    elif ids.ndim != 2:
+        raise ValueError(f"ids must be [B, F], got shape {list(ids.shape)}; one axis needs offsets")
+    elif num_fields is not None:
+        raise ValueError("num_fields goes with offsets; without them the shape of ids tells it")
+    else:
+        columns = ids.shape[1]
+    return _bind("table", ids, values, offsets, columns, table, options)
 
 
 def check_embeddings(x: Any, ndims: tuple[int, ...] = (3,), form: str = "[B, F, D]") -> tuple[int, ...]:
@@ -86,7 +102,9 @@ def first_order(x: Embeddings, linear: Tables | Lookup | None) -> Lookup | None:
         if linear.shape[0] != x.shape[0]:
             raise ValueError(f"linear must have x's {x.shape[0]} samples, got {linear.ids.shape[0]}")
     elif isinstance(x, Lookup):
-        linear = _bind("linear", x.ids, x.values, linear, (*x.layout.options[:-1], False))
+        linear = _bind(
+            "linear", x.ids, x.values, x.offsets, x.layout.columns, linear, (*x.layout.options[:-1], False)
+        )
         per_field = len(x.tables) > 1 and not x.layout.options.by_partner
         if per_field and linear.layout.table_rows == (sum(x.layout.table_rows),):
             raise ValueError(
@@ -124,13 +142,26 @@ def _plain_entry(name: str, entry: Any) -> Any:
     return str(entry) if isinstance(entry, str) or name.endswith("pool") else as_int(name, entry)
 
 
-def _bind(name: str, ids: Tensor, values: Tensor | None, table: Any, options: tuple) -> Lookup:
+def _bind(
+    name: str,
+    ids: Tensor,
+    values: Tensor | None,
+    offsets: Tensor | None,
+    columns: int,
+    table: Any,
+    options: tuple,
+) -> Lookup:
     compiling, is_sequence = torch.compiler.is_compiling(), False
-    if not isinstance(table, (nn.Embedding, Tensor)):
+    if not isinstance(table, (Tensor, nn.Embedding, nn.EmbeddingBag)):
         is_sequence = isinstance(table, _SEQUENCES)
         if not is_sequence:
             raise _not_a_table(name, table, "a tensor, an nn.Embedding or a sequence of them")
-    weights, specs, modules = _open_tables(name, table if is_sequence else (table,))
+    tables = table if is_sequence else (table,)
+    weights, specs, modules, has_bag_modules = _open_tables(name, tables)
+    if has_bag_modules:
+        options = with_bag_options(
+            name, options, list(tables), len(options[2]) if isinstance(options[2], tuple) else columns
+        )
     slots = tuple(range(len(weights))) if is_sequence else None
     may_repeat = is_sequence and not options[-1] and not modules
     if may_repeat and (compiling or len(set(map(id, weights))) < len(weights)):
@@ -138,26 +169,26 @@ def _bind(name: str, ids: Tensor, values: Tensor | None, table: Any, options: tu
     if compiling:
         # Table sizes and the column count are part of the model: pin them, should they be symbolic.
         specs = [(tuple(operator.index(n) for n in shape), *rest) for shape, *rest in specs]
-        layout = plan_layout(name, operator.index(ids.shape[1]), tuple(specs), slots, options)
+        layout = plan_layout(name, operator.index(columns), tuple(specs), slots, options, offsets is not None)
     else:
-        layout = cached_layout(name, ids.shape[1], tuple(specs), slots, options)
+        layout = cached_layout(name, columns, tuple(specs), slots, options, offsets is not None)
         if layout.has_sparse:
             protect_running_model()
     if not modules:
-        return Lookup(ids, values, tuple(weights), layout)
+        return Lookup(ids, values, tuple(weights), layout, offsets)
     for slot, module in modules.items():
         if module.sparse != layout.sparse[slot]:
             raise ValueError(
                 f"{name} has a hook or a forward of its own, so it is called and makes its own gradient: "
                 f"set its sparse to {layout.sparse[slot]}, or leave out the lookup's"
             )
-    return ModuleLookup(ids, values, tuple(weights), layout, modules)
+    return ModuleLookup(ids, values, tuple(weights), layout, offsets, modules=modules)
 
 
-def _open_tables(name: str, tables: Iterable[Any]) -> tuple[list[Tensor], list[tuple], dict[int, Any]]:
-    """Each table's tensor and its (shape, frozen row, sparse); and by position, the modules to be called."""
+def _open_tables(name: str, tables: Iterable[Any]) -> tuple[list[Tensor], list[tuple], dict[int, Any], bool]:
+    """Each table's tensor and (shape, frozen row, sparse); the modules to call; whether any is a bag."""
     weights: list[Tensor] = []
-    specs, modules, dtype = [], {}, None
+    specs, modules, dtype, has_bag_modules = [], {}, None, False
     for table in tables:
         weight, frozen, sparse = table, None, False
         if isinstance(table, nn.Embedding):
@@ -169,6 +200,8 @@ def _open_tables(name: str, tables: Iterable[Any]) -> tuple[list[Tensor], list[t
                 or type(table).forward is not nn.Embedding.forward
             ):
                 modules[len(weights)] = table
+        elif isinstance(table, nn.EmbeddingBag):
+            weight, sparse, has_bag_modules = weight_of(table), table.sparse, True
         if dtype is None or getattr(weight, "dtype", None) != dtype:
             if not isinstance(weight, Tensor) or weight.dtype not in FLOATS:
                 raise _not_a_table(name, weight, "a float32, float16, bfloat16 or float64 tensor")
@@ -177,7 +210,7 @@ def _open_tables(name: str, tables: Iterable[Any]) -> tuple[list[Tensor], list[t
             dtype = weight.dtype
         weights.append(weight)
         specs.append((weight.shape, frozen, sparse))
-    return weights, specs, modules
+    return weights, specs, modules, has_bag_modules
 
 
 def _not_a_table(name: str, given: Any, expected: str) -> TypeError:

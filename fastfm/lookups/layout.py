@@ -46,6 +46,7 @@ class Layout:
     has_padding: bool
     has_frozen: bool
     has_bags: bool
+    is_jagged: bool  # then each field counts as one column
 
     @cached_property
     def _hash(self) -> int:

@@ -21,13 +21,16 @@ class Lookup:
     values: Tensor | None
     tables: tuple[Tensor, ...]
     layout: Layout
+    offsets: Tensor | None = None  # of jagged bags
 
     dense: ClassVar[Callable[["Lookup"], Tensor]]  # an op, so `fastfm.ops.dense` supplies it
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of `dense()`."""
-        return (self.ids.shape[0], *self.layout.shape)
+        if self.offsets is None:
+            return (self.ids.shape[0], *self.layout.shape)
+        return ((self.offsets.shape[0] - 1) // self.layout.shape[0], *self.layout.shape)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -38,14 +41,14 @@ class Lookup:
         return self.tables[0].device
 
     def tensors(self) -> tuple[Tensor | None, ...]:
-        """The one flat form, for autograd, torch.library and pytrees alike."""
-        return (self.ids, self.values, *self.tables)
+        """The one flat form, for autograd and torch.library alike."""
+        return (self.ids, self.values, self.offsets, *self.tables)
 
     def __repr__(self) -> str:
         return f"Lookup(shape={list(self.shape)}, dtype={self.dtype}, tables={len(self.tables)})"
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, kw_only=True)
 class ModuleLookup(Lookup):
     """A lookup with tables whose rows are not simply their weights, as when they have hooks."""
 
@@ -53,10 +56,12 @@ class ModuleLookup(Lookup):
 
 
 Embeddings: TypeAlias = Tensor | Lookup
+FIRST_TABLE = 3  # in `Lookup.tensors()`
 
 
 def _flatten_with_keys(x: Lookup) -> tuple[list, tuple]:
-    parts = [(pytree.GetAttrKey(name), getattr(x, name)) for name in ("ids", "values", "tables")]
+    names = ("ids", "values", "tables", "offsets")[: 3 + (x.offsets is not None)]
+    parts = [(pytree.GetAttrKey(name), getattr(x, name)) for name in names]
     return parts, (x.layout.recipe, x.modules) if isinstance(x, ModuleLookup) else x.layout.recipe
 
 
@@ -66,14 +71,14 @@ def _flatten(x: Lookup) -> tuple[list, tuple]:
 
 
 def _unflatten(parts: Iterable, recipe: tuple) -> Lookup:
-    ids, values, tables = parts
+    ids, values, tables, *offsets = parts
     plan = plan_layout if torch.compiler.is_compiling() else cached_layout
-    return Lookup(ids, values, tables, plan(*recipe))
+    return Lookup(ids, values, tables, plan(*recipe), *offsets)
 
 
 def _unflatten_with_modules(parts: Iterable, context: tuple) -> ModuleLookup:
     x = _unflatten(parts, context[0])
-    return ModuleLookup(x.ids, x.values, x.tables, x.layout, context[1])
+    return ModuleLookup(x.ids, x.values, x.tables, x.layout, x.offsets, modules=context[1])
 
 
 # So that torch.export, DDP, FSDP and checkpointing find the tensors in a lookup.

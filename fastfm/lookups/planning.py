@@ -9,7 +9,14 @@ from fastfm.common.checks import as_int, check_choice
 from fastfm.lookups.layout import NO_PADDING, NO_ROW, Field, Layout, Options
 
 
-def plan_layout(name: str, columns: int, specs: tuple, slots: tuple[int, ...] | None, given: tuple) -> Layout:
+def plan_layout(
+    name: str,
+    columns: int,
+    specs: tuple,
+    slots: tuple[int, ...] | None,
+    given: tuple,
+    is_jagged: bool = False,
+) -> Layout:
     """Check the options against the tables, and resolve them field by field."""
     options = _checked_options(Options(*given))
     widths = (1,) * columns if options.bag_sizes is None else options.bag_sizes
@@ -29,8 +36,8 @@ def plan_layout(name: str, columns: int, specs: tuple, slots: tuple[int, ...] | 
 
     rows = tuple(spec[0][0] for spec in specs)
     offsets, sizes = _field_ranges(name, options.field_sizes, rows, slots, count)
-    paddings = _per_field("padding_idx", options.padding_idx, count)
-    pools = _per_field("pool", options.pool, count)
+    paddings = per_field("padding_idx", options.padding_idx, count)
+    pools = per_field("pool", options.pool, count)
     fields, start = [], 0
     for f in range(count):
         slot = 0 if slots is None else slots[f]
@@ -48,6 +55,7 @@ def plan_layout(name: str, columns: int, specs: tuple, slots: tuple[int, ...] | 
             tuple((tuple(spec[0]), *spec[1:]) for spec in specs),
             tuple(range(count)) if options.by_partner else slots,
             tuple(options),
+            is_jagged,
         ),
         options=options,
         fields=tuple(fields),
@@ -59,7 +67,8 @@ def plan_layout(name: str, columns: int, specs: tuple, slots: tuple[int, ...] | 
         has_sparse=any(sparse),
         has_padding=any(field.padding != NO_PADDING for field in fields),
         has_frozen=any(field.frozen != NO_ROW for field in fields),
-        has_bags=any(width != 1 for width in widths),
+        has_bags=is_jagged or any(width != 1 for width in widths),
+        is_jagged=is_jagged,
     )
 
 
@@ -113,7 +122,7 @@ def _field_ranges(
     available = (rows[0],) * count if slots is None else tuple(rows[slot] for slot in slots)
     if field_sizes is None:
         return [0] * count, available
-    sizes = _per_field("field_sizes", field_sizes, count)
+    sizes = per_field("field_sizes", field_sizes, count)
     if slots is not None:
         if sizes != available:
             raise ValueError(f"field_sizes must match each {name}'s rows, {available}, got {sizes}")
@@ -123,7 +132,7 @@ def _field_ranges(
     return [0, *itertools.accumulate(sizes[:-1])], sizes
 
 
-def _per_field(name: str, option: Any, count: int) -> tuple:
+def per_field(name: str, option: Any, count: int) -> tuple:
     if not isinstance(option, tuple):
         return (option,) * count
     if len(option) != count:

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastfm.common.checks import describe, sum_dtype
-from fastfm.common.torch_internals import is_transforming, sparse_parts
-from fastfm.lookups.ids import Entries, first_duplicates, pool, resolve, spread
-from fastfm.lookups.layout import NO_ROW, Field
+from fastfm.common.torch_internals import is_tracing_with_modes, is_transforming, sparse_parts
+from fastfm.lookups.ids import Entries, field_ranges, first_duplicates, pool, resolve, spread
+from fastfm.lookups.layout import NO_ROW, Layout
 from fastfm.lookups.lookup import Lookup, ModuleLookup
 
 
@@ -19,33 +19,61 @@ def read(x: Lookup) -> Tensor:
     rows = stored_rows(x, entries)
     if entries.weight is not None:
         rows = rows * spread(entries.weight, rows)
-    return pool(x.layout, rows) if x.layout.has_bags else rows
+    return pool(x, entries.bags, rows) if x.layout.has_bags else rows
 
 
 def stored_rows(x: Lookup, entries: Entries) -> Tensor:
-    """`[B, C, ...]`: each id's row as its table holds it, and zeros for padding."""
+    """Shaped like the ids, then like a row: each id's row as its table holds it, and zeros for padding."""
     layout, rows, present = x.layout, entries.rows, entries.present
     if len(x.tables) == 1 or layout.options.by_partner:
         frozen = layout.fields[0].frozen if layout.fields else NO_ROW
         parts = [_present_rows(x, slot, frozen, rows, present) for slot in range(len(x.tables))]
-        stored = torch.stack(parts, 2) if layout.options.by_partner else parts[0]
+        stored = torch.stack(parts, rows.ndim) if layout.options.by_partner else parts[0]
+    elif x.offsets is not None and _cannot_read(x.offsets):
+        stored = _rows_from_every_table(x, entries)
     else:
-        readers: dict[int, list[Field]] = {}  # a table that several fields share is still read once
-        for field in layout.fields:
-            readers.setdefault(field.table, []).append(field)
-        bags = {}
-        for slot, fields in readers.items():
-            kept = None if present is None else _columns(present, fields)
-            found = _present_rows(x, slot, fields[0].frozen, _columns(rows, fields), kept)
-            split = found.split([field.width for field in fields], 1) if len(fields) > 1 else [found]
-            bags.update(zip([field.start for field in fields], split, strict=True))
-        stored = torch.cat([bags[field.start] for field in layout.fields], 1)
+        stored = _rows_by_field(x, entries)
     return stored if present is None else torch.where(spread(present, stored), stored, 0)
 
 
-def _columns(per_column: Tensor, fields: list[Field]) -> Tensor:
-    parts = [per_column[:, field.start : field.start + field.width] for field in fields]
-    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+def _cannot_read(tensor: Tensor) -> bool:
+    return torch.compiler.is_compiling() or is_transforming() or is_tracing_with_modes() or tensor.is_meta
+
+
+def _rows_by_field(x: Lookup, entries: Entries) -> Tensor:
+    """A table that several fields share is still read once."""
+    axis, ranges, by_field = x.ids.ndim - 1, field_ranges(x), {}
+    for slot, fields in fields_by_table(x.layout).items():
+        own = [ranges[f] for f in fields]
+        present = None if entries.present is None else joined(entries.present, own, axis)
+        found = _present_rows(
+            x, slot, x.layout.fields[fields[0]].frozen, joined(entries.rows, own, axis), present
+        )
+        parts = found.split([stop - start for start, stop in own], axis) if len(own) > 1 else [found]
+        by_field.update(zip(fields, parts, strict=True))
+    return torch.cat([by_field[f] for f in range(len(ranges))], axis)
+
+
+def _rows_from_every_table(x: Lookup, entries: Entries) -> Tensor:
+    """A graph cannot know where a jagged field ends, so each table is read for all the ids."""
+    stored: Any = 0
+    for slot, fields in fields_by_table(x.layout).items():
+        own = entries.columns.table == slot
+        found = _table_rows(x, slot, x.layout.fields[fields[0]].frozen, entries.rows.where(own, 0), False)
+        stored = torch.where(spread(own, found), found, stored)
+    return stored
+
+
+def fields_by_table(layout: Layout) -> dict[int, list[int]]:
+    fields: dict[int, list[int]] = {}
+    for f, field in enumerate(layout.fields):
+        fields.setdefault(field.table, []).append(f)
+    return fields
+
+
+def joined(tensor: Tensor, ranges: list[tuple[int, int]], axis: int) -> Tensor:
+    parts = [tensor.narrow(axis, start, stop - start) for start, stop in ranges]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
 
 
 def _present_rows(x: Lookup, slot: int, frozen: int, rows: Tensor, present: Tensor | None) -> Tensor:

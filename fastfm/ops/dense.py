@@ -12,7 +12,7 @@ def _allocate(x: Embeddings, options: tuple, dtype: torch.dtype, saving: bool) -
     return [torch.empty(*x.shape, dtype=dtype, device=x.device)]
 
 
-_OP = Op(Definition("dense", ("x",), tuple, lambda x, options: x, _allocate))
+_OP = Op(Definition("dense", ("x",), tuple, lambda x, options: x, _allocate, pools_jagged_bags=True))
 
 
 def dense(x: Lookup) -> Tensor:

@@ -1,4 +1,4 @@
-"""The activations that follow a selection."""
+"""Activations, and the exponential behind them."""
 
 import math
 from typing import Any
@@ -12,19 +12,32 @@ _INVERSE_FACTORIALS = tuple(1 / math.factorial(n) for n in range(14))
 
 
 @inlined
-def _tanh(value: Any) -> Any:
-    """e / (e + 2), where e = exp(2 |value|) - 1 comes from a series that does not cancel near zero."""
+def _exp_parts(value: Any, rounding: float) -> tuple[Any, Any]:
+    """exp(value) as `scale * (1 + series)`. `rounding` is a half with the values' sign."""
     is_double = bytes_in(value) == 8
-    size = magnitude(value)
-    twice = where(size < 20.0, size, 20.0) * 2.0
-    power = convert(fma(twice, 1 / math.log(2), 0.5), bitcast(value))  # twice = power * log(2) + rest
-    rest = fma(convert(power, value), -math.log(2), twice)
+    power = convert(fma(value, 1 / math.log(2), rounding), bitcast(value))  # value = power * log(2) + rest
+    rest = fma(convert(power, value), -math.log(2), value)
     terms = 13 if is_double else 7
     series = rest * _INVERSE_FACTORIALS[terms]
     for n in range(terms - 1, 1, -1):
         series = fma(series, rest, rest * _INVERSE_FACTORIALS[n])
-    scale = bitcast((power + 1023) << 52 if is_double else (power + 127) << 23)
-    grown = fma(scale, fma(series, rest, rest), scale - 1.0)
+    return bitcast((power + 1023) << 52 if is_double else (power + 127) << 23), fma(series, rest, rest)
+
+
+@inlined
+def exp(value: Any) -> Any:
+    """Of values up to zero, as in a softmax. Those far below give zero, and no slow subnormal."""
+    lowest = -600.0 if bytes_in(value) == 8 else -60.0
+    scale, series = _exp_parts(where(value > lowest, value, lowest), -0.5)
+    return where(value > lowest, fma(scale, series, scale), where(value != value, value, 0.0))
+
+
+@inlined
+def _tanh(value: Any) -> Any:
+    """e / (e + 2), where e = exp(2 |value|) - 1 comes from a series that does not cancel near zero."""
+    size = magnitude(value)
+    scale, series = _exp_parts(where(size < 20.0, size, 20.0) * 2.0, 0.5)
+    grown = fma(scale, series, scale - 1.0)
     result = grown / (grown + 2.0)
     return where(value != value, value, where(value < 0.0, 0.0 - result, result))
 

@@ -14,7 +14,7 @@ from fastfm.kernels.cpu.source import Source, source_of
 from fastfm.kernels.cpu.threads import parts_for
 from fastfm.kernels.cpu.vectors import LANES, load, store
 from fastfm.lookups.ids import some_samples
-from fastfm.lookups.lookup import Embeddings
+from fastfm.lookups.lookup import Embeddings, Lookup
 
 
 @Kernel
@@ -36,7 +36,8 @@ def _gather(thread: Thread, out: Output, x: Source, first_sample: int, count: in
 def forward(outputs: list[Tensor], x: Embeddings, options: tuple = ()) -> None:
     out = outputs[0]
     (batch, fields, *row), real = out.shape, sum_dtype(out.dtype)
-    source, work = source_of(x, real), fields * (math.prod(row) + ENTRY_WORK)
+    entries = x.ids.numel() // batch + fields if isinstance(x, Lookup) and x.layout.has_bags else fields
+    source, work = source_of(x, real), entries * (math.prod(row) + ENTRY_WORK)
     # Half precision passes through reals, a piece at a time.
     for each in [slice(0, batch)] if out.dtype is real else pieces(batch, work, out.device):
         count, piece = each.stop - each.start, some_samples(out, each)

@@ -21,6 +21,7 @@ from fastfm.kernels.cpu.vectors import (
     load,
     pointer_to,
     prefetch,
+    splat,
     store,
     where,
 )
@@ -60,7 +61,13 @@ def open_reader(thread: Thread, x: Source) -> Reader:
 
 @inlined
 def bag_of(x: Source, sample: int, field: Field) -> tuple[int, int]:
-    """The range of a field's entries in the flattened ids."""
+    """The range of a field's entries in the flattened ids. This is where offsets are checked."""
+    if address_of(x.offsets):
+        bag, last = field.start * x.batch + sample, x.shape.fields * x.batch
+        first, stop = x.offsets[bag], x.offsets[bag + 1]
+        if not 0 <= first <= stop <= x.entries or x.offsets[0] != 0 or x.offsets[last] != x.entries:
+            raise IndexError
+        return first, stop
     first = sample * x.shape.columns + field.start
     return first, first + field.width
 
@@ -108,7 +115,7 @@ def read_row(reader: Reader, sample: int, f: int) -> Reals:
     if not reader.in_place:
         return _copy_row(reader, sample, f)
     field = x.shape.about[f]
-    row = find_row(x, sample * x.shape.columns + f, field) if address_of(x.ids) else sample
+    row = find_row(x, sample * x.shape.columns + f, field) if x.shape.is_lookup else sample
     return reader.zeros if row == NO_ROW else pointer_to(row_address(x, row, field), reader.zeros)
 
 
@@ -116,7 +123,7 @@ def read_row(reader: Reader, sample: int, f: int) -> Reals:
 def read_sample(reader: Reader, sample: int) -> None:
     """Fill `reader.rows`, and ask memory for the rows of a later sample."""
     x, shape = reader.x, reader.x.shape
-    if reader.in_place and address_of(x.ids):
+    if reader.in_place and shape.is_lookup:
         later = x.ids + min(sample + reader.ahead, x.batch - 1) * shape.columns
         for f in range(shape.fields):
             field = shape.about[f]
@@ -141,36 +148,36 @@ def row_of(reader: Reader, f: int) -> Reals:
 @inlined
 def _copy_row(reader: Reader, sample: int, f: int) -> Reals:
     x, copy = reader.x, reader.copies + f * reader.pitch
-    field, has_ids = x.shape.about[f], address_of(x.ids) != 0
+    field = x.shape.about[f]
     first, stop = bag_of(x, sample, field)
-    share, later, started = share_of(x, first, stop, field), reader.ahead * x.shape.columns, False
-    for entry in range(first, stop):
-        row = find_row(x, entry, field) if has_ids else sample
-        if has_ids and entry + later < x.batch * x.shape.columns:
-            prefetch_bytes(row_address(x, x.ids[entry + later] + field.offset, field), x.shape.row_bytes)
-        if row != NO_ROW:
-            add_stored_row(
-                reader, copy, started, row, f, share * x.values[entry] if address_of(x.values) else share
-            )
-            started = True
-    return copy if started else reader.zeros
+    ahead = stop - first if address_of(x.offsets) else reader.ahead * x.shape.columns
+    for entry in range(first + ahead, min(stop + ahead, x.entries)):
+        prefetch_bytes(row_address(x, x.ids[entry] + field.offset, field), x.shape.row_bytes)
+    sum_rows(reader, copy, sample, f, first, stop, share_of(x, first, stop, field), x.values)
+    return copy
 
 
 @inlined
-def add_stored_row(reader: Reader, copy: Reals, adds: bool, row: int, f: int, weight: float) -> None:
-    """Put `weight` times a table's row into `copy`, or add it."""
-    x, shape = reader.x, reader.x.shape
+def sum_rows(
+    reader: Reader, copy: Reals, sample: int, f: int, first: int, stop: int, share: float, values: Reals
+) -> None:
+    """Into `copy`: `share` times the sum of some entries' rows, each times its value if there are any."""
+    x, shape, field = reader.x, reader.x.shape, reader.x.shape.about[f]
     size = bytes_in(copy) if shape.storage == REAL else 2 if shape.storage in (BFLOAT16, FLOAT16) else 4
     partners, dim = (1, reader.width) if shape.row_bytes else (shape.partners, shape.dim)
     for partner in range(partners):
         place = shape.about[partner if shape.by_partner else f]
-        address = row_address(x, row, place) + partner * place.partner_stride
         for d in range(0, dim, LANES):
-            at, count = address + d * place.d_stride, min(dim - d, LANES)
-            if place.d_stride != size:
-                at = _bring_together(address_of(reader.stretch), at, place.d_stride, size, count)
-            numbers, target = load_stored(at, count, shape.storage, copy), copy + partner * dim + d
-            store(target, fma(numbers, weight, load(target, count)) if adds else numbers * weight, count)
+            total, count = splat(reader.zero), min(dim - d, LANES)
+            for entry in range(first, stop):
+                row = find_row(x, entry, field) if shape.is_lookup else sample
+                if row != NO_ROW:
+                    at = row_address(x, row, place) + partner * place.partner_stride + d * place.d_stride
+                    if place.d_stride != size:
+                        at = _bring_together(address_of(reader.stretch), at, place.d_stride, size, count)
+                    numbers = load_stored(at, count, shape.storage, copy)
+                    total = fma(numbers, values[entry], total) if address_of(values) else total + numbers
+            store(copy + partner * dim + d, total * share, count)
 
 
 @outlined

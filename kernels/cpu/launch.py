@@ -211,5 +211,5 @@ class Kernel:
         """A kernel stops at a bad id, before it reads that row, or when it gets no scratch memory."""
         for x in lookups:
             if x is not None:
-                check_ids(x.ids, x.layout)
+                check_ids(x)
         raise MemoryError(f"{self.function.__module__} has no memory for one sample's work")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from numba import float32, int32, uint16
+from numba import float32, uint16
 from torch import Tensor
 
 from fastfm.common.checks import check_sparse_rows, sum_dtype
@@ -12,6 +12,7 @@ from fastfm.common.options import StepSettings
 from fastfm.kernels.cpu.compiling import inlined
 from fastfm.kernels.cpu.gather import load_stored, prefetch_bytes
 from fastfm.kernels.cpu.launch import Integers, Kernel, Output, Reals, Thread, own_share, pack
+from fastfm.kernels.cpu.noise import noise_from
 from fastfm.kernels.cpu.scatter import AHEAD
 from fastfm.kernels.cpu.sending import ENTRY_WORK, sum_by_row
 from fastfm.kernels.cpu.source import BFLOAT16, REAL
@@ -23,7 +24,6 @@ from fastfm.kernels.cpu.vectors import (
     bytes_in,
     convert,
     fma,
-    lane_numbers,
     load,
     pointer_to,
     splat,
@@ -48,10 +48,8 @@ class Weights(NamedTuple):
 @inlined
 def _round_stochastically(exact: Any, first_place: int, count: int) -> Any:
     """The twin of `fastfm.optim.plain`'s: add 16 bits of noise below bfloat16's last, then drop them."""
-    noise = (lane_numbers(int32) + first_place) * 0x2C1B3C6D + count * 0x61C88647
-    noise = (noise ^ (noise >> 15)) * 0x297A2D39
-    noise = (noise ^ (noise >> 15)) * 0x2C1B3C6D
-    return where(exact != exact, 0x7FC0, (bitcast(convert(exact, float32)) + ((noise >> 16) & 0xFFFF)) >> 16)
+    bits = bitcast(convert(exact, float32)) + noise_from(first_place, count)
+    return where(exact != exact, 0x7FC0, bits >> 16)
 
 
 @inlined

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from fastfm.kernels.cpu.compiling import inlined, outlined
 from fastfm.kernels.cpu.gather import (
-    add_stored_row,
     bag_of,
     find_row,
     open_reader,
     prefetch_bytes,
     read_row,
     share_of,
+    sum_rows,
 )
 from fastfm.kernels.cpu.launch import (
     Integers,
@@ -27,7 +27,17 @@ from fastfm.kernels.cpu.launch import (
     own_share,
 )
 from fastfm.kernels.cpu.source import Field, Source
-from fastfm.kernels.cpu.vectors import LANES, address_of, bytes_in, fma, load, splat, store, sum_lanes
+from fastfm.kernels.cpu.vectors import (
+    LANES,
+    address_of,
+    bytes_in,
+    fma,
+    load,
+    pointer_to,
+    splat,
+    store,
+    sum_lanes,
+)
 from fastfm.lookups.layout import NO_ROW
 
 _BLOCK = 2048  # entries that a thread lists at a time
@@ -64,7 +74,14 @@ def _target(x: Source, entry: int, field: Field, start: int) -> int:
 
 @outlined
 def open_entries(thread: Thread, sink: Sink, x: Source) -> Entries:
-    room = _BLOCK + x.shape.columns + AHEAD
+    longest = x.shape.columns  # of a sample's entries
+    for sample in range(sink.first, sink.stop if address_of(x.offsets) else 0):
+        count = 0
+        for f in range(x.shape.fields):
+            first, stop = bag_of(x, sample, x.shape.about[f])
+            count += stop - first
+        longest = max(longest, count)
+    room = _BLOCK + longest + AHEAD
     numbers = new_integers(thread, 3 * room + 2)
     numbers[3 * room + 1] = sink.first if sink.adds else own_share(thread, sink.first, sink.stop)[0]
     return Entries(
@@ -176,9 +193,8 @@ def differentiate_values(thread: Thread, out: Output, x: Source, grad: Source, f
             first, stop = bag_of(x, first_sample + sample, field)
             share = share_of(x, first, stop, field)
             for entry in range(first, stop):
-                row = find_row(x, entry, field)
-                if row != NO_ROW:
-                    add_stored_row(reader, stored, False, row, f, share)
+                if find_row(x, entry, field) != NO_ROW:
+                    sum_rows(reader, stored, sample, f, entry, entry + 1, share, pointer_to(0, stored))
                     total = splat(thread.zero)
                     for d in range(0, reader.width, LANES):
                         total = fma(load(stored + d), load(slopes + d, reader.width - d), total)

@@ -111,7 +111,10 @@ class Sender:
     def add(self, grad: Tensor, samples: slice) -> None:
         """Scatter `[b, F, ...]`, the gradient of those samples' embeddings."""
         source = source_of(grad, self.real)
-        parts = parts_for(len(grad) * self.fields * (self.width + ENTRY_WORK))
+        entries = (
+            self.gradient.x.ids.numel() * len(grad) // self.batch if self.stack else len(grad) * self.fields
+        )
+        parts = parts_for(entries * (self.width + ENTRY_WORK))
         scatter_rows(
             parts, self.real, sink=self._sink(samples.start, samples.stop), x=self.source, grad=source
         )

@@ -47,19 +47,22 @@ class Shape(NamedTuple):
     dim: int
     storage: int
     row_bytes: int  # as stored; 0 if a row's numbers do not lie together
+    is_lookup: int  # or else a tensor, whose rows are its samples
     by_partner: int
     has_bags: int
 
 
 class Source(NamedTuple):
     data: int  # the address of the tensor, or of the first table
-    ids: Integers  # absent for a tensor, whose rows are its samples
+    ids: Integers
     values: Reals
+    offsets: Integers  # of jagged bags
     batch: int
+    entries: int  # in `ids`
     shape: Shape
 
 
-_SOURCE = struct.Struct(f"4q{8 * len(Shape.__annotations__)}s")
+_SOURCE = struct.Struct(f"6q{8 * len(Shape.__annotations__)}s")
 NO_SOURCE = Packed(bytes(_SOURCE.size), None)
 
 
@@ -72,20 +75,29 @@ def source_of(x: Tensor | Lookup | None, real: torch.dtype) -> Packed:
             x = x.to(real)
         size = x.shape
         shape = _tensor_shape(size[1:], x.stride(), x.dtype, real)
-        return Packed(_SOURCE.pack(x.data_ptr(), 0, 0, size[0], shape.struct), (x, shape))
-    ids, values, tables = x.ids, x.values, x.tables
+        return Packed(_SOURCE.pack(x.data_ptr(), 0, 0, 0, size[0], 0, shape.struct), (x, shape))
+    ids, values, offsets, tables = x.ids, x.values, x.offsets, x.tables
     if ids.dtype is not torch.int64 or not ids.is_contiguous():
         ids = ids.long().contiguous()
     if values is not None:
         values = values.to(real).contiguous()
+    if offsets is not None:
+        offsets = offsets.long().contiguous()
     data = tables[0].data_ptr()
     if len(tables) == 1:
         places: tuple = ((0, tables[0].stride()),)
     else:
         places = tuple([(table.data_ptr() - data, table.stride()) for table in tables])
     shape = _lookup_shape(x.layout, places, tables[0].dtype, real)
-    addresses = data, ids.data_ptr(), 0 if values is None else values.data_ptr()
-    return Packed(_SOURCE.pack(*addresses, len(ids), shape.struct), (ids, values, shape), x)
+    addresses = (
+        data,
+        ids.data_ptr(),
+        0 if values is None else values.data_ptr(),
+        0 if offsets is None else offsets.data_ptr(),
+    )
+    return Packed(
+        _SOURCE.pack(*addresses, x.shape[0], ids.numel(), shape.struct), (ids, values, offsets, shape), x
+    )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -93,19 +105,20 @@ def _tensor_shape(size: tuple, strides: tuple, dtype: torch.dtype, real: torch.d
     sample_stride, field_stride, *row_strides = strides
     fields = [LookupField(f, 0, 0, NO_PADDING, NO_ROW, f, 1, False) for f in range(size[0])]
     places = [(f * field_stride * dtype.itemsize, (sample_stride, *row_strides)) for f in range(size[0])]
-    return _shape(fields, places, size[1:], False, dtype, real)
+    return _shape(fields, places, size[1:], None, dtype, real)
 
 
 @functools.lru_cache(maxsize=1024)
 def _lookup_shape(layout: Layout, places: tuple, dtype: torch.dtype, real: torch.dtype) -> Packed:
-    return _shape(layout.fields, places, layout.shape[1:], layout.options.by_partner, dtype, real)
+    return _shape(layout.fields, places, layout.shape[1:], layout, dtype, real)
 
 
 def _shape(
-    fields: Any, places: Any, row: tuple, by_partner: bool, dtype: torch.dtype, real: torch.dtype
+    fields: Any, places: Any, row: tuple, layout: Layout | None, dtype: torch.dtype, real: torch.dtype
 ) -> Packed:
     """`places` has each table's address and strides."""
     partners, dim = (1, *row)[-2:]
+    by_partner = layout is not None and layout.options.by_partner
     about, together = [], not by_partner
     for f, field in enumerate(fields):
         address, (row_stride, *inner) = places[f if by_partner else field.table]
@@ -124,7 +137,8 @@ def _shape(
         dim=dim,
         storage={torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: FLOAT32, real: REAL}[dtype],
         row_bytes=together * partners * dim * dtype.itemsize,
+        is_lookup=layout is not None,
         by_partner=by_partner,
-        has_bags=any(field.width != 1 for field in fields),
+        has_bags=layout is not None and layout.has_bags,
     )
     return pack(shape, numbers)

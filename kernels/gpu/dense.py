@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastfm.gradients.tables import TableGradients
+from fastfm.kernels.gpu import bags
 from fastfm.kernels.gpu.gather import check_ids, load_rows
 from fastfm.kernels.gpu.launch import Kernel, block_size, cdiv
 from fastfm.kernels.gpu.scatter import Sink, close_sink, open_sink, send_rows
@@ -49,6 +50,8 @@ def _scatter(
 
 
 def forward(outputs: list[Tensor], x: Lookup, options: tuple = ()) -> None:
+    if isinstance(x, Lookup) and x.offsets is not None:
+        return bags.pool(outputs[0], x)
     source, spec = source_of(batch_major(x))
     batch, dims = outputs[0].shape[0], block_size(spec.dim, 128)
     rows = min(2048 // dims, 512)
@@ -70,4 +73,4 @@ def scatter(
 
 
 def backward(grad: Tensor, outputs: list[Tensor], gradients: list[Any], x: Lookup, options: tuple) -> None:
-    scatter(grad, gradients[0], x)
+    (bags.scatter if isinstance(x, Lookup) and x.offsets is not None else scatter)(grad, gradients[0], x)

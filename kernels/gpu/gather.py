@@ -39,18 +39,18 @@ def load_rows(
         at = x.data + sample * S.row_stride + within + d.to(tl.int64) * S.d_stride
         rows = tl.load(at, live & inside, 0.0).to(tl.float64 if S.double else tl.float32)
     elif not S.has_bags:
-        rows = _weighted_row(x, sample * S.columns + field, field, known, live, partner, d, inside)
+        rows = weighted_row(x, sample * S.columns + field, field, known, live, partner, d, inside)
     else:
         start, width, longest, share = open_bag(x, sample, field, known, live)
-        rows = _weighted_row(x, start, field, known, live, partner, d, inside)
+        rows = weighted_row(x, start, field, known, live, partner, d, inside)
         for slot in range(1, longest):
-            rows += _weighted_row(x, start + slot, field, known, live & (slot < width), partner, d, inside)
+            rows += weighted_row(x, start + slot, field, known, live & (slot < width), partner, d, inside)
         rows *= share
     return rows
 
 
 @triton.jit
-def _weighted_row(
+def weighted_row(
     x: Source,
     entry: tl.tensor,
     field: tl.tensor,
@@ -165,14 +165,14 @@ def check_ids(x: Source, batch: tl.tensor, SAMPLES: tl.constexpr, THREADS: tl.co
                 if S.has_bags:
                     start, width, longest, _ = open_bag(x, sample, field, known, live)
                     for slot in range(longest):
-                        bad |= _is_bad(x, start + slot, field, known, live & (slot < width))
+                        bad |= is_bad(x, start + slot, field, known, live & (slot < width))
                 else:
-                    bad |= _is_bad(x, sample * S.columns + field, field, known, live)
+                    bad |= is_bad(x, sample * S.columns + field, field, known, live)
         tl.device_assert(~bad, "fastfm: an id is outside its field")
 
 
 @triton.jit
-def _is_bad(x: Source, entry: tl.tensor, field: tl.tensor, known: tl.tensor, live: tl.tensor) -> tl.tensor:
+def is_bad(x: Source, entry: tl.tensor, field: tl.tensor, known: tl.tensor, live: tl.tensor) -> tl.tensor:
     S: tl.constexpr = x.spec
     given = tl.load(x.ids + entry, live, 0).to(tl.int64)
     bad = live & ~_is_below(given, x, field, known, S.has_sizes)

@@ -106,11 +106,11 @@ def send_rows(
             row = (field * batch.to(tl.int64) + sample) * S.partners + partner
         tl.store(sink.rows + row * S.dim + d, grad, live & inside)
     elif not S.has_bags:
-        _add_entry(sink, x, sample * S.columns + field, field, known, live, partner, d, inside, grad, ROUNDS)
+        add_entry(sink, x, sample * S.columns + field, field, known, live, partner, d, inside, grad, ROUNDS)
     else:
         start, width, longest, share = open_bag(x, sample, field, known, live)
         for slot in range(longest):
-            _add_entry(
+            add_entry(
                 sink,
                 x,
                 start + slot,
@@ -126,7 +126,7 @@ def send_rows(
 
 
 @triton.jit
-def _add_entry(
+def add_entry(
     sink: Sink,
     x: Source,
     entry: tl.tensor,

@@ -141,7 +141,7 @@ def _lookup_spec(
         has_padding=layout.has_padding,
         has_frozen=layout.has_frozen,
         has_bags=layout.has_bags,
-        has_means=any(field.mean and field.width > 1 for field in layout.fields),
+        has_means=any(field.mean and (field.width > 1 or layout.is_jagged) for field in layout.fields),
         by_partner=layout.options.by_partner,
         alignment=alignment if len(addresses) > 1 else 0,
     )

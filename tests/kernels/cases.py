@@ -48,6 +48,13 @@ def everything(dtype):
     )
 
 
+def jagged(**options):
+    offsets = torch.empty(39 * BATCH + 1, dtype=torch.int32)
+    return fastfm.lookup(
+        ids(100).flatten(), weights(3900, 16), field_sizes=[100] * 39, offsets=offsets, **options
+    )
+
+
 def by_partner():
     return fastfm.lookup(ids(5), [weights(50, 4) for _ in range(5)], by_partner=True)
 
@@ -59,6 +66,7 @@ WORKLOADS = {
     "fm-dlrm": lambda: fm(26, 128, sparse=True),
     "bi-criteo": lambda: fastfm.bi_interaction(weights(BATCH, 39, 16)),
     "dense-criteo": lambda: fastfm.lookup(ids(39), [weights(9 + f, 16) for f in range(39)]).dense(),
+    "bags-criteo": lambda: jagged(pool="mean", padding_idx=0).dense(),
     "dot-criteo": lambda: fastfm.pairwise_dot(fields(39, 16)),
     "dot-dlrm": lambda: fastfm.pairwise_dot(
         fields(26, 128, sparse=True), first=weights(BATCH, 128), order="tril"

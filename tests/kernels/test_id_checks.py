@@ -7,7 +7,7 @@ import torch
 
 import fastfm
 from fastfm.dispatch import definition
-from tests.ops.cases import KINDS, OPS, Inputs, case
+from tests.ops.cases import BAD_OFFSETS, KINDS, OPS, Inputs, case
 
 interpreter = pytest.importorskip("triton.runtime.interpreter")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU, test_gpu.py trips the real one")
@@ -19,7 +19,7 @@ def only_kernels_check(monkeypatch):
     monkeypatch.setattr(
         builder, "options", dataclasses.replace(builder.options, debug=True, sanitize_overflow=False)
     )
-    monkeypatch.setattr(definition, "check_ids", lambda ids, layout: None)
+    monkeypatch.setattr(definition, "check_ids", lambda x: None)
     with fastfm.backend("triton"), torch.no_grad():
         yield
 
@@ -32,7 +32,7 @@ def assert_reported(call, sample, column, bad):
     ids[sample, column] = good
 
 
-@pytest.mark.parametrize("kind", list(KINDS)[1:])
+@pytest.mark.parametrize("kind", [kind for kind in list(KINDS)[1:] if "jagged" not in kind])
 def test_an_id_just_outside_its_field(kind):
     call = case("fm", kind, (3, 3, 2))(Inputs("cpu"))
     call()
@@ -55,3 +55,13 @@ def test_every_program_checks_its_share(op):
     call = case(op, shape=(70, 3, 32), **({"k": 1, "filters": 1} if op == "conv_topk" else {}))(Inputs("cpu"))
     for sample in (0, 21, 22, 69):
         assert_reported(call, sample, 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("ids", "offsets", "message"),
+    [([0, 9], [0, 1, 2], "an id is outside"), *(([0, 1], bad, "offsets must") for bad in BAD_OFFSETS)],
+)
+def test_jagged_bags_are_checked_and_not_overrun(ids, offsets, message):
+    x = fastfm.lookup(torch.tensor(ids), torch.ones(9, 2), offsets=torch.tensor(offsets), num_fields=1)
+    with pytest.raises(interpreter.InterpreterError, match=f"fastfm: {message}"):
+        x.dense()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -40,7 +41,7 @@ class Kind:
     padding: int | str | None = None  # an id, or "per_field"
     frozen_rows: bool = False  # nn.Embeddings with a padding_idx
     frozen_tables: bool = False  # every other table needs no gradient
-    bags: bool = False
+    bags: bool | str = False  # or "jagged"
     sparse: bool | str = False  # or "mixed"
     ids: torch.dtype = torch.int64
 
@@ -55,7 +56,10 @@ KINDS = {
     "bags": Kind(values=True, padding="per_field", bags=True),
     "sparse": Kind(padding=-1, sparse=True),
     "everything": Kind("repeated", True, "per_field", frozen_rows=True, bags=True, sparse="mixed"),
+    "jagged": Kind(values=True, padding="per_field", bags="jagged"),
+    "jagged-everything": Kind("repeated", True, -1, True, bags="jagged", sparse="mixed", ids=torch.int32),
 }
+BAD_OFFSETS = [[1, 1, 2], [0, 1, 1], [0, 1, 3], [0, 2**40, 2], [0, -(2**40), 2]]  # for two ids
 EVERY_OP = [(op, "stacked") for op in OPS] + [("kmax_pool", "tensor")]
 ON_TENSORS = [(op, "tensor") for op in OPS[1:]]
 
@@ -122,21 +126,24 @@ def draw_lookup(t, kind, batch, fields, row, name="table"):
     sizes = cycle((7,) if kind.tables == "shared" else (4, 2, 9), fields)
     widths = cycle((1, 3, 2) if kind.bags else (1,), fields)
     paddings = cycle((0, -1, None, 1) if kind.padding == "per_field" else (kind.padding,), fields)
-    bags = []
-    for size, width, padding in zip(sizes, widths, paddings, strict=True):
-        bag = t.integers(size, batch, width)
+    jagged, bags = kind.bags == "jagged", []
+    lengths = t.integers(4, fields, batch).square() if jagged else None  # 0, 1, 4 or 9
+    for f, (size, width, padding) in enumerate(zip(sizes, widths, paddings, strict=True)):
+        bag = t.integers(size, *([int(lengths[f].sum())] if jagged else [batch, width]))
         if padding is not None:
-            bag[t.integers(4, batch, width) == 0] = padding
+            bag[t.integers(4, *bag.shape) == 0] = padding
             bag[1:2] = padding  # a sample with as little in it as can be
         bags.append(bag)
-    ids = t.view(torch.cat(bags, 1).to(t.device, kind.ids))
+    ids = t.view(torch.cat(bags, -1).to(t.device, kind.ids))
     x = fastfm.lookup(
         ids,
         _tables(t, name, kind, kind.tables, sizes, row),
         field_sizes=sizes if kind.tables in ("stacked", "by_partner") else None,
         values=t.leaf(f"{name}'s values", *ids.shape) if kind.values else None,
         padding_idx=paddings if kind.padding == "per_field" else kind.padding,
-        bag_sizes=widths if kind.bags else None,
+        bag_sizes=widths if kind.bags is True else None,
+        offsets=t.view(F.pad(lengths.flatten().cumsum(0), (1, 0)).to(t.device)) if jagged else None,
+        num_fields=fields if jagged else None,
         pool=cycle(("sum", "mean", "mean", "mean", "sum"), fields) if kind.bags else "sum",
         sparse=True if kind.sparse is True else None,
         by_partner=kind.tables == "by_partner",

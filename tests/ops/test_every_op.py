@@ -28,8 +28,13 @@ from tests.ops.cases import (
     spare_compiling,
 )
 
-LOOKUPS = [(op, kind) for op in OPS for kind in KINDS if kind != "tensor"]
-EVERYTHING = [(op, "everything") for op in OPS] + [("kmax_pool", "tensor")]
+LOOKUPS = [
+    (op, kind)
+    for op in OPS
+    for kind in KINDS
+    if kind != "tensor" and (op in OPS[:2] or kind != "jagged-everything")
+]
+EVERYTHING = [(op, "everything") for op in OPS] + [("kmax_pool", "tensor"), ("fm", "jagged")]
 
 
 @pytest.mark.parametrize(
@@ -58,6 +63,7 @@ def test_half_precision(device, op, kind, dtype):
         ("conv_topk", "tensor", torch.bfloat16),
         ("dense", "everything", torch.float16),
         ("fwfm", "everything", torch.bfloat16),
+        ("dense", "jagged-everything", torch.bfloat16),
     ],
     ids=label,
 )
@@ -91,7 +97,7 @@ kinds = st.builds(
     padding=st.sampled_from([None, 0, -1, 100, "per_field"]),
     frozen_rows=st.booleans(),
     frozen_tables=st.booleans(),
-    bags=st.booleans(),
+    bags=st.sampled_from([False, True, "jagged"]),
     sparse=st.sampled_from([False, True, "mixed"]),
     ids=st.sampled_from([torch.int64, torch.int32, torch.int16, torch.int8]),
 )
@@ -217,7 +223,9 @@ def test_backward_overwrites_nothing_and_can_run_again(device, op, kind):
         assert_same(tensor, copy)
 
 
-@pytest.mark.parametrize(("op", "kind"), [*EVERY_OP, ("fm", "everything"), ("dense", "sparse")])
+@pytest.mark.parametrize(
+    ("op", "kind"), [*EVERY_OP, ("fm", "everything"), ("dense", "sparse"), ("fm", "jagged")]
+)
 def test_second_derivatives(device, op, kind):
     def penalty_gradients(t, *library):
         result, leaves = case(op, kind)(t)(*library), list(t.leaves.values())
@@ -286,6 +294,7 @@ def deterministic(monkeypatch):
     [
         *((op, kind, {}) for op, kind in EVERY_OP),
         ("fm", "everything", {}),
+        ("dense", "jagged", {}),
         ("conv_topk", "tensor", {"channels": 32, "filters": 32}),
     ],
     ids=label,

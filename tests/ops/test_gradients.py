@@ -21,11 +21,11 @@ def test_listed_gradients_are_not_copied(count):
     x = fastfm.lookup(ids, tables if count > 1 else tables[0], sparse=True)
     by_field, gradients = (
         torch.randn(3, 5, 4),
-        table_gradients.TableGradients(x, [False] * 2 + [True] * count),
+        table_gradients.TableGradients(x, [False] * 3 + [True] * count),
     )
     add_listed(gradients, slice(0, 5), by_field)
     expected = torch.autograd.grad(reference.dense(x), tables, by_field.transpose(0, 1))
-    for slot, found in enumerate(gradients.finish()[2:]):
+    for slot, found in enumerate(gradients.finish()[3:]):
         assert found._values().data_ptr() == by_field[slot].data_ptr()
         torch.testing.assert_close(found.to_dense(), expected[slot])
 
@@ -35,9 +35,9 @@ def test_listed_padding_names_no_new_row(dtype):
     shared, unread = leaves("cpu", 2, 9, 2, dtype=dtype)
     ids = torch.tensor([[-1, -1, 5], [-1, -1, -1], [-1, -1, 3]])
     x = fastfm.lookup(ids, [shared, unread, shared], padding_idx=-1, sparse=True)
-    gradients = table_gradients.TableGradients(x, [False, False, True, True])
+    gradients = table_gradients.TableGradients(x, [False, False, False, True, True])
     add_listed(gradients, slice(0, 3), torch.ones(3, 3, 2))
-    of_shared, of_unread = gradients.finish()[2:]
+    of_shared, of_unread = gradients.finish()[3:]
     assert set(of_shared._indices()[0].tolist()) == {3, 5}
     assert of_unread._values().signbit().all() and not of_unread._values().any()
 

@@ -51,8 +51,10 @@ def test_ffm_reductions_and_table_layouts(device, reduce, kind):
         Kind("by_partner", values=True, padding="per_field", frozen_rows=True, bags=True),
         Kind("by_partner", padding=-1, frozen_tables=True, sparse=True),
         Kind("by_partner", sparse="mixed"),
+        Kind("by_partner", values=True, bags="jagged"),
+        Kind("by_partner", padding=0, bags="jagged", sparse="mixed"),
     ],
-    ids=["bags", "partly-frozen", "mixed"],
+    ids=["bags", "partly-frozen", "mixed", "jagged", "jagged-mixed"],
 )
 def test_by_partner_with_other_options(device, op, kind):
     spare_compiling(device, op == "dense")
