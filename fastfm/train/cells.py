@@ -21,7 +21,6 @@ _NUMERALS = b"0123456789+-.eE"
 _NUMBER = re.compile(
     r"([+-]?[0-9]{1,300})(?:\.0*)?|[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 )
-_DECIMAL = re.compile(r"\W{0,2}[0-9,]*[.,][0-9]+\D{0,5}")  # perhaps with a currency or a unit
 _MISSING = (
     *("", "#N/A", "#N/A N/A", "#NA", "-1.#IND", "-1.#QNAN", "-NaN", "-nan", "1.#IND", "1.#QNAN"),
     *("<NA>", "N/A", "NA", "NULL", "NaN", "NaT", "None", "n/a", "nan", "null"),
@@ -139,19 +138,37 @@ def _factorize_objects(objects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return pd.factorize(objects, size_hint=1024)
 
 
-def as_numbers(column: pd.Series) -> np.ndarray:
-    """float64 with NaN for missing. A cell that is no number is a ValueError."""
+def read_numbers(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+    """Each cell as float64, with NaN for missing and for text, and whether it is text."""
     if column.dtype.kind in "iufb":
-        return column.to_numpy(np.float64, na_value=np.nan)
+        return column.to_numpy(np.float64, na_value=np.nan), np.zeros(len(column), bool)
     codes, cells = distinct(column)
-    numbers = np.full(len(cells) + 1, np.nan)
-    for code in np.flatnonzero(occurring(codes, len(cells))[:-1]):
+    numbers, text = cell_numbers(cells, occurring(codes, len(cells)))
+    return numbers[codes], text[codes]
+
+
+def cell_numbers(cells: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`read_numbers` for the `wanted` ones of what `distinct` returned, with a last entry for missing."""
+    numbers, text = np.full(len(cells) + 1, np.nan), np.zeros(len(cells) + 1, bool)
+    if cells.dtype.kind != "O":
+        numbers[:-1] = cells
+        return numbers, text
+    for code in np.flatnonzero(wanted[:-1]):
         value = canonical(cells[code])
         if isinstance(value, str):
-            row = column.index[np.argmax(codes == code)]
-            raise ValueError(f"{cells[code]!r} (row {row}) is not a number")
-        numbers[code] = Decimal(value) if isinstance(value, int) else value  # past float64, an infinity
-    return numbers[codes]
+            text[code] = True
+        else:
+            numbers[code] = Decimal(value) if isinstance(value, int) else value  # past float64, an infinity
+    return numbers, text
+
+
+def as_numbers(column: pd.Series) -> np.ndarray:
+    """float64 with NaN for missing. A cell that is no number is a ValueError."""
+    numbers, text = read_numbers(column)
+    if text.any():
+        at = text.argmax()
+        raise ValueError(f"{column.iloc[at]!r} (row {column.index[at]}) is not a number")
+    return numbers
 
 
 def occurring(codes: np.ndarray, count: int) -> np.ndarray:
@@ -159,22 +176,3 @@ def occurring(codes: np.ndarray, count: int) -> np.ndarray:
     found = np.zeros(count + 1, bool)
     found[codes] = True
     return found
-
-
-def kind_of(column: pd.Series) -> str:
-    """The first that applies of "text" (some cell is), "fractional" (some number is) and "whole"."""
-    if column.dtype.kind in "iub":
-        return "whole"
-    sample = column.iloc[:: len(column) // 256 + 1]
-    try:
-        as_numbers(sample)  # text nearly always shows here, which saves a pass
-        numbers = as_numbers(column)
-    except ValueError as error:
-        spellings = {str(cell).strip(BLANKS) for cell in sample.tolist()}
-        if sum(bool(_DECIMAL.fullmatch(text)) for text in spellings) > max(len(spellings) / 2, 16):
-            raise ValueError(
-                f"its values look like quantities, but {error}; write numbers as 1234.5 and leave missing "
-                "ones empty, or name the column in `categorical`"
-            ) from error
-        return "text"
-    return "fractional" if (np.floor(numbers) < numbers).any() else "whole"

@@ -1,5 +1,6 @@
 """The scikit-learn estimator."""
 
+import math
 import os
 from dataclasses import replace
 from typing import Any, Self
@@ -14,11 +15,15 @@ from fastfm.train import network, storage
 from fastfm.train.encoder import Encoder
 from fastfm.train.examples import Examples, logits_of, upload_ids
 from fastfm.train.fitted import Fitted
-from fastfm.train.frames import as_frame, matched, training_frame
-from fastfm.train.labels import Labelled, find_classes, hold_out
-from fastfm.train.learner import Learner, prefers_sparse
+from fastfm.train.frames import as_frame, training_frame
+from fastfm.train.labels import Labelled, find_classes, hold_out, log_odds
+from fastfm.train.learner import Learner, adam_rate, prefers_sparse
 from fastfm.train.loop import Run
 from fastfm.train.settings import check_settings, choose_device, declared_kinds
+from fastfm.train.unknown import check_known
+
+# How far the default rate lets training move a logit: less where no early stop follows to catch overfitting.
+_FIT_DISTANCE, _CHUNK_DISTANCE = 20, 5
 
 
 class CTRClassifier(ClassifierMixin, BaseEstimator):
@@ -30,15 +35,15 @@ class CTRClassifier(ClassifierMixin, BaseEstimator):
         buckets: the most table rows. Values get a row each until these run out, then share them by hash.
         optimizer: "adam", "adagrad" or "sgd". `learning_rate=None` takes a rate that suits it.
         l2: weight decay, on weight matrices and on the table rows that a batch touches.
-        metric: "auc" or "logloss", which early stopping watches.
+        metric: "logloss" or "auc", which early stopping watches.
         init: "uniform", "normal" or "truncated_normal", of size `init_scale`; or "xavier_" or "he_"
             followed by "uniform" or "normal".
         eval_every: steps between evaluations; None for each epoch.
         patience: evaluations without a gain before stopping. "auto" is 3, or enough to span 200 steps.
-            None runs every epoch on every row, and keeps the last weights.
+            None runs every epoch on every row, and keeps the last weights, uncalibrated.
         validation_fraction: the share of rows held out where there is no `eval_set`.
-        numeric: columns to cut into `bins` quantiles. Those with fractional values are cut too,
-            unless `categorical` names them.
+        numeric: columns to cut into `bins` quantiles. Others that hold quantities are found and cut too,
+            unless `categorical` names them or their dtype is "category".
         model_options: keywords for the class in `fastfm.models`, such as `{"hidden": (400, 400)}`.
         device: None for the GPU where there is one.
         verbose: whether to show a progress bar; None shows one in a terminal or a notebook.
@@ -60,7 +65,7 @@ class CTRClassifier(ClassifierMixin, BaseEstimator):
         learning_rate: float | None = None,
         l2: float = 0.0,
         epochs: int = 100,
-        metric: str = "auc",
+        metric: str = "logloss",
         init: str = "normal",
         init_scale: float = 0.01,
         eval_every: int | None = None,
@@ -109,7 +114,8 @@ class CTRClassifier(ClassifierMixin, BaseEstimator):
         if eval_set is None and self.patience is not None:
             held = hold_out(data.labels, self.validation_fraction, rng)
         training = np.arange(len(data.labels)) if held is None else np.flatnonzero(~held)
-        encoder, ids = fitted.encoder.learn(data.frame, slice(None) if held is None else training)
+        encoder = self._planned(fitted, data, complete=True)
+        encoder, ids = encoder.learn(data.frame, slice(None) if held is None else training)
         fitted = replace(fitted, encoder=encoder)
         examples = _examples(fitted, data, ids)
         validation = None if eval_set is None else self._validation(fitted, eval_set)
@@ -117,8 +123,10 @@ class CTRClassifier(ClassifierMixin, BaseEstimator):
             validation = examples.take(torch.from_numpy(np.flatnonzero(held)).to(fitted.device))
 
         network.grow(fitted.model, encoder.taken + 1, self.init, self.init_scale, _seed(rng))
-        learner = self._learner(fitted, encoder.taken)
-        run = Run(learner, examples, torch.from_numpy(training).to(fitted.device), validation, schedule)
+        steps = math.ceil(len(training) / self.batch_size) * self.epochs
+        learner = self._learner(fitted, encoder.taken, 0 if self.patience is None else _FIT_DISTANCE, steps)
+        rows = torch.from_numpy(training).to(fitted.device)
+        run = Run(learner, examples, rows, validation, schedule, data.rate() if eval_set is None else None)
         run.fit(_seed(rng))
         return self._keep(replace(fitted, history=run.history, best_index=run.best_index))
 
@@ -126,33 +134,37 @@ class CTRClassifier(ClassifierMixin, BaseEstimator):
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """One pass over a chunk, going on from any earlier fit. An error or Ctrl-C undoes the chunk.
 
-        A column's first chunk with values decides its bins. If the first may lack a class, give `classes`.
+        If the first chunk may lack a class, give `classes`.
         """
         schedule = replace(check_settings(self.get_params()), epochs=1, eval_every=None)
-        frame = training_frame(X)
         given = None if classes is None else find_classes("classes", classes)
+        shift = 0.0
         if self.__sklearn_is_fitted__():
             fitted = self._fitted
             if given is not None and given.tolist() != fitted.classes.tolist():
                 raise ValueError(f"classes must stay {fitted.classes.tolist()}, got {given.tolist()}")
-            data = Labelled.of(matched(frame, fitted.features), y, sample_weight, fitted.classes)
-            kinds = declared_kinds(self.numeric, self.categorical, fitted.features)
-            fitted = replace(fitted, encoder=fitted.encoder.checked_for(data.frame, kinds, self.bins))
+            data = Labelled.of(training_frame(X, "X", fitted.features), y, sample_weight, fitted.classes)
+            if fitted.class_rows is not None:  # steps alone would take long to mend a first chunk's base rate
+                class_rows = fitted.class_rows + data.class_rows()
+                shift = log_odds(class_rows) - log_odds(fitted.class_rows)
+                fitted = replace(fitted, class_rows=class_rows)
         else:
+            frame = training_frame(X)
             given = find_classes("y", y, len(frame)) if given is None else given
             data = Labelled.of(frame, y, sample_weight, given)
             fitted = self._start(data, given, self._generator(0))
         rng = self._generator(1 + len(fitted.history))
-        encoder, ids = fitted.encoder.learn(data.frame, slice(None))
+        encoder, ids = self._planned(fitted, data, complete=False).learn(data.frame, slice(None))
         examples = _examples(fitted, data, ids)
 
         if encoder.taken >= network.tables(fitted.model)[0].num_embeddings:
             rows = min(max(encoder.taken, 2 * fitted.encoder.taken), encoder.buckets) + 1
             network.grow(fitted.model, rows, self.init, self.init_scale, _seed(rng))
-        learner = self._learner(fitted, encoder.buckets)
+        steps = math.ceil(len(ids) / self.batch_size) + (fitted.history[-1]["step"] if fitted.history else 0)
+        learner = self._learner(fitted, encoder.buckets, _CHUNK_DISTANCE, int(steps))
         learner.resume(fitted.moments)
         run = Run(learner, examples, torch.arange(len(ids), device=fitted.device), None, schedule)
-        run.fit_once(_seed(rng))
+        run.fit_once(_seed(rng), shift)
         entry = run.history[0]
         if fitted.history:
             entry |= {key: fitted.history[-1][key] + entry[key] for key in ("epoch", "step")}
@@ -162,7 +174,9 @@ class CTRClassifier(ClassifierMixin, BaseEstimator):
     def decision_function(self, X: Any) -> np.ndarray:
         """`[N]`: the log-odds of `classes_[1]`. Columns are matched by name, and others are ignored."""
         fitted = self._checked()
-        ids = fitted.encoder.encode(matched(as_frame(X), fitted.features))
+        frame = as_frame(X, "X", fitted.features)
+        ids = fitted.encoder.encode(frame)
+        check_known(fitted.encoder, frame, ids, "X")
         return logits_of(fitted.model, upload_ids(ids, fitted.device)).cpu().double().numpy()
 
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -211,11 +225,15 @@ class CTRClassifier(ClassifierMixin, BaseEstimator):
         """An untrained model, and an encoder that knows no value yet."""
         features, device = list(data.frame.columns), choose_device(self.device)
         shape = network.architecture(self.model, self.dim, len(features), self.model_options)
-        model = network.start(shape, self.init, data.log_odds(), _seed(rng)).to(device)
-        kinds = declared_kinds(self.numeric, self.categorical, features)
-        encoder = Encoder.plan(data.frame, kinds, self.bins, int(self.buckets))
+        class_rows = data.class_rows()
+        model = network.start(shape, self.init, log_odds(class_rows), _seed(rng)).to(device)
+        encoder = Encoder.empty(features, int(self.buckets))
         mean_weight = 1.0 if data.weights is None else float(data.weights.mean())
-        return Fitted(classes, features, encoder, shape, model, mean_weight)
+        return Fitted(classes, features, encoder, shape, model, mean_weight, class_rows=class_rows)
+
+    def _planned(self, fitted: Fitted, data: Labelled, complete: bool) -> Encoder:
+        declared = declared_kinds(self.numeric, self.categorical, fitted.features)
+        return fitted.encoder.planned(data.frame, data.labels, declared, self.bins, complete)
 
     def _validation(self, fitted: Fitted, eval_set: Any) -> Examples:
         if isinstance(eval_set, list) and len(eval_set) == 1:  # as boosting libraries take it
@@ -227,15 +245,19 @@ class CTRClassifier(ClassifierMixin, BaseEstimator):
         ):
             raise ValueError("eval_set must be one (X, y) or (X, y, sample_weight)")
         X, y, weights = (*eval_set, None)[:3]
-        frame = matched(training_frame(X, "eval_set's X"), fitted.features, "eval_set's X")
+        frame = training_frame(X, "eval_set's X", fitted.features)
         data = Labelled.of(frame, y, weights, fitted.classes, "eval_set's ")
-        if self.metric == "auc":
-            data.require_both_classes("eval_set's y")
-        return _examples(fitted, data, fitted.encoder.encode(data.frame))
+        data.require_both_classes("eval_set's y")
+        ids = fitted.encoder.encode(data.frame)
+        check_known(fitted.encoder, data.frame, ids, "eval_set")
+        return _examples(fitted, data, ids)
 
-    def _learner(self, fitted: Fitted, rows: int) -> Learner:
+    def _learner(self, fitted: Fitted, rows: int, distance: float, steps: int) -> Learner:
+        rate = self.learning_rate
+        if rate is None and self.optimizer == "adam":
+            rate = adam_rate(distance, steps, len(fitted.features))
         sparse = prefers_sparse(rows, self.batch_size * len(fitted.features))
-        return Learner(fitted.model, self.optimizer, self.learning_rate, self.l2, sparse)
+        return Learner(fitted.model, self.optimizer, rate, self.l2, sparse)
 
     def _keep(self, fitted: Fitted) -> Self:
         self._fitted = fitted
@@ -243,7 +265,7 @@ class CTRClassifier(ClassifierMixin, BaseEstimator):
         self.history_, self.best_index_ = [dict(entry) for entry in fitted.history], fitted.best_index
         self.feature_names_in_, self.n_features_in_ = np.array(fitted.features, object), len(fitted.features)
         self.numeric_columns_ = [
-            name for name in fitted.features if fitted.encoder.columns[name].kind == "binned"
+            name for name in fitted.features if fitted.encoder.columns[name].kind in ("binned", "ranked")
         ]
         return self
 

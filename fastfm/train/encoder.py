@@ -10,40 +10,95 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pandas as pd
 
-from fastfm.train.cells import as_numbers, distinct, kind_of, occurring
+from fastfm.train import spellings
+from fastfm.train.cells import as_numbers, canonical, cell_numbers, distinct, occurring
 from fastfm.train.frames import map_columns
 from fastfm.train.hashing import cell_keys
+from fastfm.train.kinds import FREQUENT, Sample, choose_kind
 
 UNSEEN = 0
+
+# A column is planned anew with each chunk until it has had this many values. A fit has trained its rows for
+# much longer than a chunk would, so they are given up less readily.
+_SETTLED_BY_CHUNKS, _SETTLED_BY_FIT = 4096, 256
 
 
 @dataclass(frozen=True)
 class Column:
-    kind: str  # "binned"; or, for categories, "whole" or "text"
+    kind: str  # see `kinds`
     edges: np.ndarray  # float32, ascending; a number's bin is how many of them it reaches
     keys: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint32))  # of the values seen, ascending
     rows: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))  # of each key
+    sample: Sample | None = None  # all values so far, while they are too few to settle the kind and edges
 
-    @classmethod
-    def plan(cls, column: pd.Series, declared: str | None, bins: int) -> "Column":
-        kind = declared or kind_of(column)
-        if kind == "fractional":
-            return cls("binned", _quantile_edges(_as_float32(column), bins))
-        return cls(kind, np.empty(0, np.float32))
-
-    def is_blank(self, name: str) -> bool:
-        """Whether all it has seen is missing, which has one key whatever the kind."""
-        return len(self.keys) <= 1 and bool((self.keys == cell_keys(name, np.arange(0))).all())
-
-    def keyed(self, name: str, column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
-        """`codes` and `keys` such that `keys[codes]` is each cell's key."""
-        if self.kind == "binned":
-            numbers = _as_float32(column)
-            codes = np.where(np.isnan(numbers), -1, np.searchsorted(self.edges, numbers, "right"))
-            cells = np.arange(len(self.edges) + 1)
+    def planned(
+        self,
+        name: str,
+        column: pd.Series,
+        labels: np.ndarray,
+        declared: str | None,
+        bins: int,
+        complete: bool,
+    ) -> "Column":
+        """With the kind and edges that suit these values too. `complete` says that they are all the data."""
+        missing = self.keys == cell_keys(name, np.arange(0))
+        if self.sample is None and not missing.all():
+            return self._revised(column, labels)
+        if declared == "text" or (declared is None and isinstance(column.dtype, pd.CategoricalDtype)):
+            kind, edges, sample = "text", self.edges[:0], None
         else:
-            codes, cells = distinct(column)
-        return codes, cell_keys(name, cells)
+            sample = Sample.of(column, labels, numeric=declared == "binned")
+            sample = sample if self.sample is None else self.sample.joined(sample)
+            kind = declared or choose_kind(sample, self.kind, complete)
+            edges = _edges_for(kind, sample, bins)
+            settled = len(sample.numbers) >= (_SETTLED_BY_FIT if complete else _SETTLED_BY_CHUNKS)
+            sample = None if settled else sample.in_order()
+        # A bin keeps its row as its edges move, since it stays the same quantile. Missing has one key always.
+        kept = missing | (kind == self.kind or {kind, self.kind} == {"whole", "text"})
+        return Column(kind, edges, self.keys[kept], self.rows[kept], sample)
+
+    def _revised(self, column: pd.Series, labels: np.ndarray) -> "Column":
+        """A settled column changes only from pooled numbers to ids, once a chunk shows them to be ids."""
+        if self.kind in ("binned", "text"):
+            return self
+        kind = choose_kind(Sample.of(column, labels, numeric=False), self.kind, complete=False)
+        if kind == "binned" and self.kind == "whole":
+            raise ValueError(
+                "it has fractional values now, but had none in the earlier rows and so was taken for "
+                "categories; name it in `numeric` and start again"
+            )
+        return replace(self, kind=kind, edges=self.edges[:0]) if kind in ("whole", "text") else self
+
+    def keyed(
+        self, name: str, column: pd.Series, training: np.ndarray | slice | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`codes` and `keys` such that `keys[codes]` is each cell's key.
+
+        In a ranked column, numbers that are frequent in the `training` rows get keys of their own.
+        """
+        if self.kind == "binned":
+            numbers = as_numbers(column)
+            codes = np.where(np.isnan(numbers), -1, self._bins(numbers))
+            return codes, cell_keys(name, np.arange(len(self.edges) + 1))
+        codes, cells = distinct(column)
+        keys = cell_keys(name, cells)
+        if self.kind != "ranked":
+            return codes, keys
+        numbers, text = cell_numbers(cells, occurring(codes, len(cells)))
+        for code in np.flatnonzero(text):
+            if spellings.is_quantity(str(canonical(cells[code]))):
+                row = column.index[np.argmax(codes == code)]
+                raise ValueError(f"{cells[code]!r} (row {row}) is not a number; {spellings.QUANTITY_ADVICE}")
+        pooled = ~np.isnan(numbers) & (self.find(keys) == UNSEEN)
+        if training is not None:
+            same = pd.factorize(keys)[0]  # several cells may spell one value
+            pooled &= np.bincount(same[codes[training]], minlength=len(same))[same] < FREQUENT
+        if pooled.any():
+            keys[pooled] = ~cell_keys(name, self._bins(numbers[pooled]))[:-1]  # apart from the number's own
+        return codes, keys
+
+    def _bins(self, numbers: np.ndarray) -> np.ndarray:
+        return self.edges.searchsorted(_as_float32(numbers), "right")
 
     def find(self, keys: np.ndarray) -> np.ndarray:
         """Each key's row."""
@@ -59,14 +114,21 @@ class Column:
         return replace(self, keys=np.insert(self.keys, at, keys), rows=np.insert(self.rows, at, rows))
 
 
-def _as_float32(column: pd.Series) -> np.ndarray:
+def _as_float32(numbers: np.ndarray) -> np.ndarray:
     """Bins compare in float32, so that a column falls alike in either precision."""
     with np.errstate(over="ignore"):
-        return as_numbers(column).astype(np.float32)
+        return numbers.astype(np.float32)
+
+
+def _edges_for(kind: str, sample: Sample, bins: int) -> np.ndarray:
+    if kind == "ranked":
+        values, rows, _ = sample.rare()
+        return _quantile_edges(values.repeat(rows), bins)
+    return _quantile_edges(sample.numbers if kind == "binned" else np.empty(0), bins)
 
 
 def _quantile_edges(numbers: np.ndarray, bins: int) -> np.ndarray:
-    ordered = np.sort(numbers[~np.isnan(numbers)])
+    ordered = np.sort(_as_float32(numbers))
     if not len(ordered):
         return ordered
     edges = np.unique(ordered[len(ordered) * np.arange(bins) // bins])
@@ -85,35 +147,26 @@ class Encoder:
     taken: int = 0  # rows 1 to `taken` are in use
 
     @classmethod
-    def plan(cls, frame: pd.DataFrame, kinds: Mapping[str, str], bins: int, buckets: int) -> "Encoder":
-        """Choose which columns to bin, and where. Fields go by name, so the frame's order has no effect."""
-        names = sorted(frame.columns)
-        columns = map_columns(lambda name, column: Column.plan(column, kinds.get(name), bins), frame, names)
-        return cls(dict(zip(names, columns, strict=True)), buckets)
+    def empty(cls, names: list[str], buckets: int) -> "Encoder":
+        """One that knows no value. Fields go by name, so the frame's order has no effect."""
+        return cls(dict.fromkeys(sorted(names), Column("whole", np.empty(0, np.float32))), buckets)
 
-    def checked_for(self, chunk: pd.DataFrame, kinds: Mapping[str, str], bins: int) -> "Encoder":
-        """Check that a later chunk fits the plan, and plan the columns that have had no values yet."""
+    def planned(
+        self, frame: pd.DataFrame, labels: np.ndarray, declared: Mapping[str, str], bins: int, complete: bool
+    ) -> "Encoder":
+        """Choose which columns to bin, and where. `complete` is false for a chunk."""
 
-        def check(name: str, column: pd.Series) -> Column:
-            known = self.columns[name]
-            if known.is_blank(name):
-                return replace(Column.plan(column, kinds.get(name), bins), keys=known.keys, rows=known.rows)
-            kind = kind_of(column) if known.kind == "whole" else known.kind
-            if kind == "fractional":
-                raise ValueError(
-                    "it has fractional values now, but had none in the first chunk and so was taken for "
-                    "categories; name it in `numeric` and start again"
-                )
-            return replace(known, kind=kind)
+        def plan(name: str, column: pd.Series) -> Column:
+            return self.columns[name].planned(name, column, labels, declared.get(name), bins, complete)
 
-        checked = map_columns(check, chunk, self.columns)
-        return replace(self, columns=dict(zip(self.columns, checked, strict=True)))
+        planned = map_columns(plan, frame, self.columns)
+        return replace(self, columns=dict(zip(self.columns, planned, strict=True)))
 
     def learn(self, frame: pd.DataFrame, training: np.ndarray | slice) -> tuple["Encoder", np.ndarray]:
         """An encoder that also knows the values in the `training` rows, and its `encode(frame)`."""
 
         def scan(name: str, column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
-            codes, keys = self.columns[name].keyed(name, column)
+            codes, keys = self.columns[name].keyed(name, column, training)
             targets[name][:] = codes
             seen = keys[occurring(codes[training], len(keys) - 1)]
             fresh = np.sort(seen[self.columns[name].find(seen) == UNSEEN])

@@ -28,6 +28,10 @@ class Examples(NamedTuple):
         weights = None if self.weights is None else self.weights.index_select(0, rows)
         return Examples(self.ids.index_select(0, rows), self.labels.index_select(0, rows), weights)
 
+    def labels_and_weights(self) -> tuple[np.ndarray, np.ndarray]:
+        weights = torch.ones_like(self.labels) if self.weights is None else self.weights
+        return self.labels.bool().cpu().numpy(), weights.cpu().double().numpy()
+
     def total_loss(self, logits: Tensor) -> Tensor:
         return nn.functional.binary_cross_entropy_with_logits(
             logits, self.labels, self.weights, reduction="sum"
@@ -44,14 +48,9 @@ def logits_of(model: nn.Module, ids: Tensor) -> Tensor:
         return torch.cat([model(piece) for piece in ids.split(_PREDICT_ROWS)])
 
 
-def metrics_of(logits: Tensor, examples: Examples, metric: str) -> dict[str, float]:
-    """The log loss, and the AUC if that is the metric."""
-    weights = None if examples.weights is None else examples.weights.cpu().double().numpy()
-    metrics = {
-        "logloss": float(examples.total_loss(logits))
-        / float(len(logits) if weights is None else weights.sum())
+def metrics_of(logits: Tensor, examples: Examples) -> dict[str, float]:
+    labels, weights = examples.labels_and_weights()
+    return {
+        "logloss": float(examples.total_loss(logits.float())) / float(weights.sum()),
+        "auc": float(roc_auc_score(labels, logits.cpu().numpy(), sample_weight=weights)),
     }
-    if metric == "auc":
-        labels = examples.labels.bool().cpu().numpy()
-        metrics["auc"] = float(roc_auc_score(labels, logits.cpu().numpy(), sample_weight=weights))
-    return metrics

@@ -9,6 +9,7 @@ from torch import nn
 
 from fastfm.train import network
 from fastfm.train.encoder import Column, Encoder
+from fastfm.train.kinds import Sample
 from fastfm.train.labels import class_array
 from fastfm.train.learner import Moments
 
@@ -26,6 +27,7 @@ class Fitted:
     history: list[dict[str, float]] = field(default_factory=list)
     best_index: int = -1
     moments: Moments = field(default_factory=dict)  # between calls of partial_fit; not saved
+    class_rows: np.ndarray | None = None  # [2]: of all the data so far, whose base rate the bias follows
 
     @property
     def device(self) -> torch.device:
@@ -39,6 +41,10 @@ class Fitted:
             arrays[f"model.{name}"] = used.detach().cpu().contiguous().numpy()
         for position, column in enumerate(self.encoder.columns.values()):
             arrays |= {f"columns.{position}.{part}": getattr(column, part) for part in _COLUMN_ARRAYS}
+            if column.sample is not None:
+                arrays |= {f"columns.{position}.{part}": it for part, it in column.sample._asdict().items()}
+        if self.class_rows is not None:
+            arrays["class_rows"] = self.class_rows
         description = {
             "classes": self.classes.tolist(),
             "features": self.features,
@@ -57,9 +63,7 @@ class Fitted:
         cls, description: dict[str, Any], arrays: dict[str, np.ndarray], device: torch.device
     ) -> "Fitted":
         columns = {
-            column["name"]: Column(
-                column["kind"], *(arrays[f"columns.{position}.{part}"] for part in _COLUMN_ARRAYS)
-            )
+            column["name"]: _column(column["kind"], f"columns.{position}", arrays)
             for position, column in enumerate(description["columns"])
         }
         model = network.build(description["architecture"], description["rows"], seed=0)
@@ -75,4 +79,13 @@ class Fitted:
             description["mean_weight"],
             description["history"],
             description["best_index"],
+            class_rows=arrays.get("class_rows"),
         )
+
+
+def _column(kind: str, prefix: str, arrays: dict[str, np.ndarray]) -> Column:
+    edges, keys, rows = (arrays[f"{prefix}.{part}"] for part in _COLUMN_ARRAYS)
+    sample = None
+    if f"{prefix}.numbers" in arrays:
+        sample = Sample(arrays[f"{prefix}.numbers"], arrays[f"{prefix}.labels"])
+    return Column(kind, edges, keys, rows, sample)

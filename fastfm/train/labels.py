@@ -103,23 +103,29 @@ class Labelled(NamedTuple):
         if self.labels.all() or not self.labels.any():
             raise ValueError(f"{name} has only one class among its rows of weight above 0, and needs two")
 
-    def log_odds(self) -> float:
-        """Of a click, smoothed so that a first chunk of one class gives a finite number."""
-        clicks = np.average(self.labels, weights=self.weights) * len(self.labels)
-        return math.log((clicks + 0.5) / (len(self.labels) - clicks + 0.5))
+    def rate(self) -> float:
+        return float(np.average(self.labels, weights=self.weights))
+
+    def class_rows(self) -> np.ndarray:
+        """`[2]`: the rows of each class, shared out by weight."""
+        return np.array([1 - self.rate(), self.rate()]) * len(self.labels)
+
+
+def log_odds(class_rows: np.ndarray) -> float:
+    """Of a click, smoothed so that a first chunk of one class gives a finite number."""
+    return math.log((class_rows[1] + 0.5) / (class_rows[0] + 0.5))
 
 
 def hold_out(labels: np.ndarray, fraction: float, rng: np.random.Generator) -> np.ndarray | None:
-    """True for a random `fraction` of each class; None if there are too few rows to spare any."""
+    """True for a random `fraction` of each class, and at least one row; None if a class has none to spare."""
     held = np.zeros(len(labels), bool)
     for members in (np.flatnonzero(labels), np.flatnonzero(~labels)):
-        count = int(len(members) * fraction)
-        if not count:
+        if len(members) == 1:
             warnings.warn(
-                f"a class has {len(members)} rows, too few to hold out {fraction:.0%} of, "
-                "so every epoch runs without early stopping",
+                "a class has one row, so nothing can check the model, which will stay close to the base rate",
                 stacklevel=4,
             )
             return None
+        count = max(int(len(members) * fraction), 1)
         held[rng.choice(members, count, replace=False, shuffle=False)] = True
     return held

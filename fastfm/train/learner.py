@@ -30,6 +30,14 @@ def prefers_sparse(rows: int, lookups: int) -> bool:
     return rows > lookups
 
 
+def adam_rate(distance: float, steps: int, fields: int) -> float:
+    """A rate at which `steps` can move a logit by `distance`, and no lower than the usual one.
+
+    Adam moves each weight by about its rate a step, so that at the usual rate small data ends half trained.
+    """
+    return min(max(min(distance / steps, 0.1) / fields, OPTIMIZERS["adam"][1]), 0.03)
+
+
 class Learner:
     def __init__(
         self, model: nn.Module, optimizer: str, learning_rate: float | None, l2: float, sparse: bool

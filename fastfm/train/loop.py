@@ -3,14 +3,16 @@
 import math
 import warnings
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from fastfm.train.calibration import scale_and_shift, to_base_rate
 from fastfm.train.examples import Examples, logits_of, metrics_of
 from fastfm.train.learner import Learner, Stepper
-from fastfm.train.network import is_table, tables
+from fastfm.train.network import is_table, rescale, tables
 
 _PATIENT_STEPS = 200  # interactions start near zero, and can take this long to show a gain
 _STEPS_PER_LOOK = 128  # reading the loss waits for the device
@@ -26,8 +28,18 @@ class Schedule:
     verbose: bool | None
 
 
+class _Best(NamedTuple):
+    entry: int  # of the history
+    weights: dict[str, Tensor]
+    calibration: tuple[float, float]  # a scale and a shift
+
+
 class Run:
-    """Training on the `rows` of `examples`. Each evaluation adds an entry to `history`."""
+    """Training on the `rows` of `examples`. Each evaluation adds an entry to `history`.
+
+    Early stopping judges the model as it would be once calibrated, since a model often goes on learning
+    after it has grown overconfident. `base_rate` is that of the data, if `validation` is a part of it.
+    """
 
     def __init__(
         self,
@@ -36,7 +48,9 @@ class Run:
         rows: Tensor,
         validation: Examples | None,
         schedule: Schedule,
+        base_rate: float | None = None,
     ) -> None:
+        self.base_rate = base_rate
         self.model, self.rows, self.validation, self.schedule = learner.model, rows, validation, schedule
         batch_size = min(schedule.batch_size, len(rows))
         self.steps_per_epoch = math.ceil(len(rows) / batch_size)
@@ -49,16 +63,16 @@ class Run:
         )
         self.history: list[dict[str, float]] = []
         self.steps = 0
-        self._best: tuple[int, dict[str, Tensor]] | None = None  # an index into history, and its weights
+        self._best: _Best | None = None
         self._rows_since_entry = self._rows_unshown = 0
 
     @property
     def best_index(self) -> int:
         """The entry of `history` whose weights the model ends with."""
-        return len(self.history) - 1 if self._best is None else self._best[0]
+        return len(self.history) - 1 if self._best is None else self._best.entry
 
     def fit(self, seed: int) -> None:
-        """Train, and end with the best weights even if Ctrl-C comes first."""
+        """Train, and end with the best weights, calibrated, even if Ctrl-C comes first."""
         try:
             self._train(seed)
         except KeyboardInterrupt:
@@ -68,15 +82,19 @@ class Run:
             warnings.warn(f"interrupted after {self.steps} steps; keeping the {kept} weights", stacklevel=4)
         self.model.zero_grad()
         if self._best is not None:
-            self.model.load_state_dict(self._best[1])
+            self.model.load_state_dict(self._best.weights)
+            rescale(self.model, *self._best.calibration)
+        elif self.validation is None and self.base_rate is not None and self.schedule.patience is not None:
+            rescale(self.model, *to_base_rate(self.base_rate))
         self._check_weights(slice(None))
 
-    def fit_once(self, seed: int) -> None:
-        """Train a model that is already in use: on any error it is left as it was."""
+    def fit_once(self, seed: int, shift: float) -> None:
+        """Add `shift` to the bias of a model in use, and train it. On any error it is left as it was."""
         touched = self.rows.new_zeros(tables(self.model)[0].num_embeddings, dtype=torch.bool)
         touched[self.stepper.examples.ids] = True
         rows = touched.nonzero()[:, 0]
         with self.stepper.learner.undoing_failure(rows):
+            self.model.get_parameter("bias").detach().add_(shift)
             self._train(seed)
             self._check_weights(rows)
 
@@ -122,16 +140,24 @@ class Run:
         entry = {"epoch": epoch, "step": self.steps, "loss": self._mean_loss()}
         self.stepper.loss.zero_()
         self._rows_since_entry = 0
-        if self.validation is not None:
-            logits = logits_of(self.model, self.validation.ids)
-            self._check_finite(logits)
-            entry |= metrics_of(logits, self.validation, self.schedule.metric)
-        self.history.append(entry)
-        stops_early = self.validation is not None and self.schedule.patience is not None
-        if stops_early and (self._best is None or _rank(entry) > _rank(self.history[self._best[0]])):
+        if self.validation is None:
+            return self.history.append(entry)
+        logits, stops_early = logits_of(self.model, self.validation.ids), self.schedule.patience is not None
+        self._check_finite(logits)
+        scale, shift = 1.0, 0.0
+        if stops_early:
+            outputs = logits.cpu().double().numpy()
+            scale, shift = scale_and_shift(outputs, *self.validation.labels_and_weights(), self.base_rate)
+        self.history.append(entry | metrics_of(scale * logits.double() + shift, self.validation))
+        if stops_early and (self._best is None or self._rank(-1) > self._rank(self._best.entry)):
             # One assignment, so that Ctrl-C cannot leave half of two states.
             weights = {name: weight.clone() for name, weight in self.model.state_dict().items()}
-            self._best = len(self.history) - 1, weights
+            self._best = _Best(len(self.history) - 1, weights, (scale, shift))
+
+    def _rank(self, index: int) -> tuple[float, float]:
+        """The log loss breaks ties: the AUC can reach 1 long before the probabilities are any good."""
+        entry = self.history[index]
+        return entry["auc"] if self.schedule.metric == "auc" else 0.0, -entry["logloss"]
 
     def _show(self, bar: tqdm, loss: float) -> None:
         shown = {"loss": loss}
@@ -140,8 +166,3 @@ class Run:
         bar.set_postfix({name: f"{value:.4f}" for name, value in shown.items()}, refresh=False)
         bar.update(self._rows_unshown)
         self._rows_unshown = 0
-
-
-def _rank(entry: dict[str, float]) -> tuple[float, float]:
-    """The log loss breaks ties: the AUC can reach 1 long before the probabilities are any good."""
-    return entry.get("auc", 0.0), -entry["logloss"]

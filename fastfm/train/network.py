@@ -91,6 +91,20 @@ def grow(model: nn.Module, rows: int, init: str, scale: float, seed: int) -> Non
         table.weight, table.num_embeddings = nn.Parameter(weight), rows
 
 
+@torch.no_grad()
+def rescale(model: nn.Module, scale: float, shift: float) -> None:
+    """Change the weights so that each logit becomes `scale * logit + shift`, for a scale above 0."""
+    embeddings, *first_order = tables(model)
+    layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    for weight in [table.weight for table in first_order] + [layer.weight for layer in layers[-1:]]:
+        weight.mul_(scale)
+    if not layers or isinstance(model, models.DeepFM):  # products of two embeddings go straight to the logit
+        embeddings.weight.mul_(scale**0.5)
+        for layer in layers[:1]:
+            layer.weight.div_(scale**0.5)
+    model.get_parameter("bias").mul_(scale).add_(shift)
+
+
 def lengthened(tensor: Tensor, rows: int) -> Tensor:
     if len(tensor) == rows:
         return tensor

@@ -45,9 +45,9 @@ def _check_between(name: str, value: Any, limit: float) -> None:
 
 
 def declared_kinds(numeric: Any, categorical: Any, columns: list[str]) -> dict[str, str]:
-    """The columns whose `cells.kind_of` the user has overruled."""
+    """The columns whose kind, of those in `kinds`, the user has chosen."""
     kinds: dict[str, str] = {}
-    for option, given, kind in (("numeric", numeric, "fractional"), ("categorical", categorical, "text")):
+    for option, given, kind in (("numeric", numeric, "binned"), ("categorical", categorical, "text")):
         names = [] if given is None else given if is_list_like(given) else [given]
         for name in map(column_name, names):
             if name not in columns:

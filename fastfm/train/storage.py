@@ -1,18 +1,21 @@
 """The model file: safetensors, with JSON and a checksum in its metadata. docs/classifier.md defines it."""
 
+import hashlib
 import json
 import os
+import shutil
 import uuid
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
+from safetensors.numpy import save
 
 FORMAT = "fastfm.CTRClassifier"
-VERSION = 1
+VERSION = 2
 
 
 def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:
@@ -31,20 +34,26 @@ def write(path: str | os.PathLike, description: dict[str, Any], arrays: dict[str
         raise FileNotFoundError(f"cannot save {path}: there is no folder {target.parent}")
     text = json.dumps(description, allow_nan=False)
     metadata = {"format": FORMAT, "version": str(VERSION), "json": text, "crc32": _checksum(text, arrays)}
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    prefix = f".fastfm-{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]}"  # names can be long
+    draft = target.with_name(f"{prefix}-{uuid.uuid4().hex}.tmp")
+    earlier = list(target.parent.glob(f"{prefix}-*.tmp"))  # of saves that were killed, or are still running
     try:
-        draft.touch()
-        mode = (target if target.exists() else draft).stat().st_mode  # safetensors would choose its own
-        draft.chmod(0o600)
-        save_file(arrays, draft, metadata)
-        with draft.open("r+b") as file:
+        # Not safetensors' `save_file`, which has a temporary file of its own that no later save could find.
+        with draft.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, draft)
+            file.write(save(arrays, metadata))
+            file.flush()
             os.fsync(file)
-        draft.chmod(mode)
         draft.replace(target)
-    except SafetensorError as error:
-        raise OSError(f"cannot save {path}: {error}") from error
+    except FileNotFoundError:
+        if not target.exists():  # otherwise a save that began later has finished, and removed this draft
+            raise
     finally:
         draft.unlink(missing_ok=True)
+    for other in earlier:
+        with suppress(OSError):  # such as another user's, in a shared folder
+            other.unlink()
 
 
 def read(path: str | os.PathLike) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

@@ -30,3 +30,14 @@ def assert_same_predictions(first, second, X):
     # A GPU adds gradients in any order, so two fits differ by rounding there.
     atol = 2e-3 if first.model_.bias.is_cuda else 1e-6
     np.testing.assert_allclose(first.predict_proba(X), second.predict_proba(X), rtol=0, atol=atol)
+
+
+def clicks_at(logits, rng):
+    return (rng.logistic(size=len(logits)) < logits).astype(int)
+
+
+def incomes(rows, seed=0):
+    """Log-normal amounts, and clicks that follow them with an AUC of about 0.86."""
+    rng = np.random.default_rng(seed)
+    income = rng.lognormal(10.5, 0.8, rows)
+    return income, clicks_at(2.6 * (np.log(income) - 10.5), rng)

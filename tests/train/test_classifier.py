@@ -1,6 +1,8 @@
 """What goes in: columns, labels and weights as users have them, scikit-learn's tools, and bad input."""
 
+import copy
 import pickle
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -41,7 +43,7 @@ def test_learns_from_raw_columns(fitted):
 RETYPED = {
     "text": lambda frame: frame.astype(str),
     "objects": lambda frame: frame.astype(object),
-    "categories": lambda frame: frame.astype("category"),
+    "categories": lambda frame: frame.astype(dict.fromkeys(["site", "user", "hour"], "category")),
     "nullable": lambda frame: frame.convert_dtypes(),
     "float32": lambda frame: frame.astype({"user": "float32", "price": "float32", "hour": "float32"}),
     "reordered": lambda frame: frame.iloc[:, ::-1].set_axis(frame.index[::-1]),
@@ -71,6 +73,42 @@ def test_arrays_go_by_position():
         model.predict(np.column_stack([y, X.to_numpy()]))
 
 
+@pytest.mark.parametrize("names", [[3, 1, 0, 2], [1, 2, 3, 4], list(X)])
+def test_an_array_takes_the_order_of_the_fitted_frame(names):
+    frame = X.set_axis(names, axis=1)
+    model = quick().fit(frame, y, eval_set=(frame.to_numpy(), y))
+    expected = model.predict_proba(frame)
+    for same in (frame.values, frame.values.tolist(), frame[sorted(names)], frame.to_dict("records")):
+        np.testing.assert_array_equal(model.predict_proba(same), expected)
+    assert_same_predictions(
+        copy.deepcopy(model).partial_fit(frame.values, y), model.partial_fit(frame, y), frame
+    )
+
+
+def test_a_frame_with_no_known_value_is_named():
+    ids = X[["site", "user"]]
+    model, renamed = quick().fit(ids, y), ids.assign(site=X.site.str.upper(), user=X.user.map("u{}".format))
+    with pytest.raises(ValueError, match=r"saw none of X's values in the columns \['site', 'user'\].*'SITE "):
+        model.predict_proba(renamed)
+    with pytest.raises(ValueError, match="saw none of eval_set's values"):
+        quick().fit(ids, y, eval_set=(renamed, y))
+    newcomers = renamed.dropna()[:3]
+    with pytest.warns(UserWarning, match="saw none"):
+        assert model.decision_function(newcomers).tolist() == [model.model_.bias.item()] * 3
+    with warnings.catch_warnings(action="error"):
+        model.predict(ids.dropna()[:1].assign(user=-1))
+        model.predict(ids.assign(site=None, user=""))
+
+
+@pytest.mark.parametrize(("library", "table"), [("polars", "DataFrame"), ("pyarrow", "table")])
+def test_long_ids_beside_a_null_keep_their_digits(library, table):
+    pytest.importorskip("pyarrow")
+    columns = {"user": [None if user == 0 else 2**60 + user for user in X.user]}
+    given = getattr(pytest.importorskip(library), table)(columns)
+    np.testing.assert_array_equal(hash_features(given, 10**9), hash_features(columns, 10**9))
+    assert_same_predictions(quick().fit(given, y), quick().fit(columns, y), given)
+
+
 @pytest.mark.parametrize("buckets", [5, 1 << 20])
 def test_an_unseen_value_adds_nothing(buckets):
     model = quick(buckets=buckets, l2=1e-3).fit(X, y)
@@ -79,7 +117,8 @@ def test_an_unseen_value_adds_nothing(buckets):
     known = model._fitted.encoder.encode(X[:1])[0, :2]  # hour and price
     rows, weights = model.model_.embedding.weight[known.tolist()], model.model_.linear.weight[known.tolist()]
     expected = (rows[0] @ rows[1] + weights.sum() + model.model_.bias).item()
-    np.testing.assert_allclose(model.decision_function(strangers), expected, atol=1e-6)
+    with pytest.warns(UserWarning, match=r"saw none of X's values in the columns \['site', 'user'\]"):
+        np.testing.assert_allclose(model.decision_function(strangers), expected, atol=1e-6)
 
 
 def test_values_only_in_the_held_out_rows_are_unseen():
@@ -109,20 +148,6 @@ def test_numeric_columns_are_binned_by_quantile():
     assert beyond.tolist() == [users[0], users[0], users[-1], 0]
     with pytest.raises(ValueError, match=r"column 'user': '1,5' \(row 1\) is not a number"):
         model.predict(frame[:2].assign(user=["1", "1,5"]))
-
-
-@pytest.mark.parametrize(
-    "price",
-    [
-        X.price.astype(object).mask(X.index == 7, "?"),
-        X.price.astype(str).str.replace(".", ","),
-        X.price.map("${}".format, "ignore"),
-    ],
-)
-def test_quantities_with_stray_text_do_not_pass_for_categories(price):
-    with pytest.raises(ValueError, match=r"column 'price'.*'.+' \(row \d\) is not a number"):
-        quick().fit(X.assign(price=price), y)
-    assert quick(categorical="price", epochs=1).fit(X.assign(price=price), y).numeric_columns_ == []
 
 
 @pytest.mark.parametrize("classes", [(-1, 1), (False, True), ("None", "click"), (0.0, 1.0), (0, "yes")])
@@ -210,9 +235,11 @@ def test_bad_settings_are_named(name, value):
         quick().set_params(**{name: value}).fit(X, y)
 
 
-def test_example(tmp_path, capsys):
-    X.assign(click=y, id=range(len(y))).to_csv(tmp_path / "log.csv", index=False)
-    example.main([str(tmp_path / "log.csv"), "--drop", "id", "--save", str(tmp_path / "model")])
+@pytest.mark.parametrize(("sep", "decimal"), [",.", ";,"])
+def test_example(sep, decimal, tmp_path, capsys):
+    X.assign(click=y, id=range(len(y))).to_csv(tmp_path / "log.csv", index=False, sep=sep, decimal=decimal)
+    options = ["--drop", "id", "--sep", sep, "--decimal", decimal, "--save", str(tmp_path / "model")]
+    example.main([str(tmp_path / "log.csv"), *options])
     assert float(capsys.readouterr().out.split()[-1]) > 0.8
     assert CTRClassifier.load(tmp_path / "model").numeric_columns_ == ["price"]
 

@@ -1,5 +1,6 @@
 import json
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -12,12 +13,12 @@ import torch
 from sklearn.exceptions import NotFittedError
 
 from fastfm.train import CTRClassifier, storage
-from tests.train.clicks import click_log, quick
+from tests.train.clicks import assert_same_predictions, click_log, quick
 
 X, y = click_log()
 
-# Written once, by format 1, from `click_log`. Every release must read them: never regenerate them.
-VERSION_1 = Path(__file__).with_name("version1")
+# Each written once, by that format, from `click_log`. Every release must read them: never regenerate them.
+VERSION_1, VERSION_2 = (Path(__file__).with_name(f"version{number}") for number in (1, 2))
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +38,46 @@ def test_version_1_files_load(model):
     loaded = CTRClassifier.load(VERSION_1 / f"{model}.safetensors", device="cpu")
     np.testing.assert_allclose(loaded.decision_function(expected["rows"]), expected[model], atol=1e-5)
     assert loaded.classes_.tolist() == ["no", "yes"]
+
+
+@pytest.mark.parametrize(
+    ("file", "record"), [("fm.safetensors", "expected.json"), ("fm.pickle", "pickled.json")]
+)
+def test_version_1_models_are_saved_again_and_train_on(file, record, tmp_path):
+    rows = json.loads((VERSION_1 / "expected.json").read_text())["rows"]
+    expected = json.loads((VERSION_1 / record).read_text())
+    if file == "fm.pickle":
+        model = pickle.loads((VERSION_1 / file).read_bytes())
+        assert model.get_params() == expected["params"]
+    else:
+        model = CTRClassifier.load(VERSION_1 / file, device="cpu")
+    model.save(tmp_path / "again")
+    for each in (model, CTRClassifier.load(tmp_path / "again", device="cpu")):
+        np.testing.assert_allclose(each.decision_function(rows), expected["fm"], atol=1e-5)
+        assert each.metric == "auc"
+        before = each._fitted.encoder.encode(X)
+        for _ in range(8):
+            each.partial_fit(X, np.where(y, "no", "yes"))
+        assert each.score(X, np.where(y, "no", "yes")) > 0.7
+        np.testing.assert_array_equal(each._fitted.encoder.encode(X)[before > 0], before[before > 0])
+
+
+def test_the_version_2_file_loads():
+    expected = json.loads((VERSION_2 / "expected.json").read_text())
+    loaded = CTRClassifier.load(VERSION_2 / "fm.safetensors", device="cpu")
+    np.testing.assert_allclose(loaded.decision_function(expected["rows"]), expected["fm"], atol=1e-5)
+    columns = loaded._fitted.encoder.columns
+    assert {name: column.kind for name, column in columns.items()} == expected["kinds"]
+    assert [name for name, column in columns.items() if column.sample] == ["hour"]
+    assert loaded._fitted.class_rows.sum() == pytest.approx(600)
+
+
+def test_saving_between_chunks_keeps_what_plans_the_columns(tmp_path):
+    model = quick(optimizer="sgd").partial_fit(X[:2], [0, 0], classes=[0, 1])
+    model.save(tmp_path / "model")
+    assert_same_predictions(
+        CTRClassifier.load(tmp_path / "model").partial_fit(X, y), model.partial_fit(X, y), X
+    )
 
 
 def test_round_trip(fitted, path):
@@ -112,17 +153,42 @@ def test_other_files(fitted, path, monkeypatch):
 
 
 def test_a_failed_save_leaves_the_old_file(fitted, path, monkeypatch):
-    def disk_full(arrays, draft, metadata):
-        draft.write_bytes(b"half")
+    def disk_full(file):
         raise OSError("No space left on device")
 
     before = path.read_bytes()
     with pytest.raises(NotFittedError):
         quick().save(path)
-    monkeypatch.setattr(storage, "save_file", disk_full)
+    monkeypatch.setattr(os, "fsync", disk_full)
     with pytest.raises(OSError, match="No space"):
         fitted.save(path)
     assert path.read_bytes() == before
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_save_clears_up_after_a_killed_one(fitted, path):
+    script = (
+        "import os, sys; from fastfm.train import CTRClassifier; "
+        "os.fsync = lambda file: os._exit(9); CTRClassifier.load(sys.argv[1], 'cpu').save(sys.argv[1])"
+    )
+    assert subprocess.run([sys.executable, "-c", script, path]).returncode == 9
+    fitted.save(path.with_name("other"))
+    assert len(list(path.parent.iterdir())) == 3
+    fitted.save(path)
+    assert {each.name for each in path.parent.iterdir()} == {path.name, "other"}
+
+
+@pytest.mark.skipif(os.name != "posix", reason="removes an open file")
+def test_of_two_overlapping_saves_the_later_wins(fitted, path, monkeypatch):
+    later = quick(epochs=1).fit(X, y)
+
+    def overtaken(file):
+        monkeypatch.undo()
+        later.save(path)
+
+    monkeypatch.setattr(os, "fsync", overtaken)
+    fitted.save(path)
+    assert CTRClassifier.load(path).classes_.tolist() == [0, 1]
     assert list(path.parent.iterdir()) == [path]
 
 

@@ -69,10 +69,14 @@ def test_probabilities_keep_improving_once_the_auc_is_perfect():
     assert quick(epochs=20, patience=2).fit(X, labels).predict_proba(X[labels])[:, 1].min() > 0.9
 
 
-def test_too_few_rows_to_hold_out():
-    with pytest.warns(UserWarning, match="without early stopping"):
-        model = quick(epochs=30).fit(X[:8], [0, 1] * 4)
-    assert model.predict(X[:8]).tolist() == [0, 1] * 4
+def test_a_class_too_small_for_its_share_still_gives_a_row():
+    model = quick().fit(X[:8], [0, 1] * 4)
+    assert "logloss" in model.history_[0]
+    with pytest.warns(UserWarning, match="a class has one row"):
+        model = quick(epochs=30).fit(X[:50], np.arange(50) == 7)
+    chances = model.predict_proba(X[:50])[:, 1]
+    assert chances.argmax() == 7
+    np.testing.assert_allclose(chances, 1 / 50, atol=0.01)
 
 
 def test_ctrl_c_keeps_the_best_weights(monkeypatch):
@@ -89,13 +93,13 @@ def test_progress_bar(capsys):
     assert capsys.readouterr() == ("", "")
     quick(verbose=True).fit(X, y)
     shown = capsys.readouterr().err
-    assert all(word in shown for word in ("loss=", "auc=", "rows/s", "100%"))
+    assert all(word in shown for word in ("loss=", "logloss=", "rows/s", "100%"))
 
 
 @pytest.mark.parametrize("init", INITS)
 def test_starting_weights(init):
     frame = X.assign(user=range(600))
-    model = quick(init=init, init_scale=0.1, learning_rate=1e-12, epochs=1).fit(frame, y)
+    model = quick(init=init, init_scale=0.1, learning_rate=1e-12, epochs=1, patience=None).fit(frame, y)
     weight = model.model_.embedding.weight.detach()
     by_kind = {"uniform": 0.1 / 3**0.5, "normal": 0.1, "truncated": 0.088}
     by_kind |= {"xavier": (2 / (len(weight) + 4)) ** 0.5, "he": (2 / len(weight)) ** 0.5}
@@ -154,6 +158,7 @@ def test_a_last_step_that_overflows_is_caught():
         quick(learning_rate=1e30, epochs=1, batch_size=600, patience=None).fit(X, y)
 
 
+@pytest.mark.filterwarnings("ignore:training saw none")
 def test_chunks_learn_values_that_arrive_late(either_update):
     model = quick()
     for chunk in range(6):
@@ -194,7 +199,7 @@ def test_chunks_of_one_class_and_other_surprises():
     with pytest.raises(ValueError, match="classes must stay"):
         model.partial_fit(X, y, classes=[0, 2])
     with pytest.raises(ValueError, match=r"column 'hour'.*name it in `numeric`"):
-        model.partial_fit(X.assign(hour=0.5), y)
+        quick().partial_fit(*click_log(5000)).partial_fit(X.assign(hour=0.5), y)
     assert len(model.partial_fit(X.assign(site="1.5"), y).history_) == 3
 
 

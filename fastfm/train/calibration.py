@@ -1,0 +1,43 @@
+"""A scale and a shift of the logits that make them honest probabilities, fitted on the validation rows."""
+
+import numpy as np
+import scipy.optimize
+from scipy.special import expit, logit
+
+_LEAST_SCALE = 0.02  # with no sign of skill: close to the base rate, but with the rows still in order
+_CHANCE_GAIN = 3.0  # in summed log loss, what two parameters and the best of many epochs may gain by luck
+
+
+def to_base_rate(rate: float) -> tuple[float, float]:
+    """The scale and shift for a model that no validation rows have checked."""
+    return _LEAST_SCALE, (1 - _LEAST_SCALE) * float(logit(rate))
+
+
+def scale_and_shift(
+    logits: np.ndarray, labels: np.ndarray, weights: np.ndarray, rate: float | None
+) -> tuple[float, float]:
+    """Platt scaling for data whose base rate is `rate`, or else that of these rows.
+
+    The result is drawn towards the base rate by the share of its gain that chance could explain.
+    """
+    share = np.average(labels, weights=weights)
+    rate = share if rate is None else rate
+    weights = weights * np.where(labels, rate / share, (1 - rate) / (1 - share))
+    weights *= weights.sum() / (weights**2).sum()  # they now add up to the effective number of rows
+    targets = labels + (rate - labels) / (weights.sum() + 1)  # so that separable rows give a finite scale
+    mean, spread = logits.mean(), logits.std() or 1.0
+    inputs = np.stack([(logits - mean) / spread, np.ones_like(logits)])  # [2, N]
+
+    def loss(line: np.ndarray) -> float:
+        outputs = line @ inputs
+        return weights @ (np.logaddexp(0, outputs) - targets * outputs)
+
+    def gradient(line: np.ndarray) -> np.ndarray:
+        return inputs @ (weights * (expit(line @ inputs) - targets))
+
+    constant = np.array([0, logit(rate)])
+    bounds = [(_LEAST_SCALE * spread, None), (None, None)]
+    best = scipy.optimize.minimize(loss, constant, jac=gradient, bounds=bounds).x
+    trust = 1 - _CHANCE_GAIN / max(loss(constant) - loss(best), _CHANCE_GAIN)
+    slope, level = constant + max(trust, _LEAST_SCALE) * (best - constant)
+    return float(slope / spread), float(level - slope / spread * mean)
