@@ -24,7 +24,8 @@ def scale_and_shift(
     rate = share if rate is None else rate
     weights = weights * np.where(labels, rate / share, (1 - rate) / (1 - share))
     weights *= weights.sum() / (weights**2).sum()  # they now add up to the effective number of rows
-    targets = labels + (rate - labels) / (weights.sum() + 1)  # so that separable rows give a finite scale
+    # Softened, so that separable rows give a finite scale and one lucky click proves nothing.
+    targets = labels + (rate - labels) / (2 * min(rate, 1 - rate) * weights.sum() + 1)
     mean, spread = logits.mean(), logits.std() or 1.0
     inputs = np.stack([(logits - mean) / spread, np.ones_like(logits)])  # [2, N]
 

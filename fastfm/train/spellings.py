@@ -22,8 +22,8 @@ _QUANTITY = re.compile(
     )\D{{0,5}}  # perhaps a unit""",
     re.VERBOSE,
 )
-# "36 315" and "12 kg". Phone numbers and postcodes look the same, but all have one length.
-_QUANTITY_OR_CODE = re.compile(r"-?\d{1,3}(?:[\s.]\d{3}){1,2}|-?\d+(?:\s[a-z]{1,5}|kg|km|cm|mm|ms)")
+# "36 315", "12 kg" and digits of other scripts. Postcodes and phone numbers look so too, but have one length.
+_QUANTITY_OR_CODE = re.compile(r"-?\d{1,3}(?:[\s.]\d{3}){1,2}|-?\d+(?:\s[a-z]{1,5}|kg|km|cm|mm|ms)|[^\D0-9]+")
 # pandas would also read versions such as 1.2.10 as dates.
 _TIME_MARK = re.compile(
     r"\d:\d\d|\d[-/]\d\d?[-/]\d|\b\d\d?\.\d\d?\.(?:19|20)\d\d\b|\d{8}T\d{4}"

@@ -10,12 +10,12 @@ from fastfm.train import CTRClassifier, network
 from tests.train.clicks import click_log, clicks_at, incomes, quick
 
 
-@pytest.mark.parametrize(("rows", "seed", "error"), [(10_000, 0, 0.06), (10_000, 1, 0.06), (1000, 0, 0.15)])
-def test_two_sites_in_ten_click_often(rows, seed, error):
-    rng = np.random.default_rng(seed)
+@pytest.mark.parametrize("seed", [0, 1])
+def test_two_sites_in_ten_click_often(seed):
+    rng, rows = np.random.default_rng(seed), 10_000
     site, truth = rng.integers(10, size=rows), np.where(np.arange(10) < 2, 0.9, 0.05)
     model = CTRClassifier(random_state=seed).fit({"site": site}, rng.random(rows) < truth[site])
-    np.testing.assert_allclose(model.predict_proba({"site": range(10)})[:, 1], truth, atol=error)
+    np.testing.assert_allclose(model.predict_proba({"site": range(10)})[:, 1], truth, atol=0.06)
     assert "auc" in model.history_[0]
 
 
@@ -28,6 +28,13 @@ def test_weak_columns_do_no_harm(rows, weight, bias):
     y = clicks_at(weight * X.sum(1) + bias, rng)
     chances = CTRClassifier(random_state=2).fit(X[:rows], y[:rows]).predict_proba(X[rows:])
     assert log_loss(y[rows:], chances) < 1.01 * log_loss(y[rows:], np.full(5000, y[:rows].mean()))
+
+
+def test_small_data_is_trained_far_enough():
+    rng = np.random.default_rng(0)
+    site, truth = rng.integers(4, size=3000), np.array([0.03, 0.2, 0.6, 0.97])
+    model = CTRClassifier(random_state=0).fit({"site": site}, rng.random(3000) < truth[site])
+    assert np.abs(model.predict_proba({"site": range(4)})[:, 1] - truth).mean() < 0.06
 
 
 def test_a_barely_trained_model_is_scaled_up():

@@ -93,6 +93,7 @@ AMOUNTS = [
     *(grouped(mark, ".", 0) for mark in ", "),
     *(each.format for each in ("USD {:.2f}", "{:.0f} EUR", "${:.0f}", "R$ {:.2f}", "{:.1f}%", "{:.0f} kg")),
     lambda x: f"{x:.2f}".replace(".", ","),
+    lambda x: "".join(chr(0xFF10 + int(digit)) for digit in f"{x:.0f}"),  # full-width digits
 ]
 TIMES = ["%Y-%m-%d %H:%M:%S", "%Y-%m-%dT%H:%M:%SZ", "%m/%d/%y", "%d.%m.%Y", "%b %d, %Y", "%H:%M:%S"]
 
