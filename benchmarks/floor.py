@@ -46,6 +46,10 @@ def flops_per_sample(trial):
         return fields * (fields - 1) * w.dim, 2 * fields * (fields - 1) * w.dim
     if trial.op == "ffm":
         return (w.fields * (w.fields - 1) * w.ffm_dim,) * 2
+    if trial.op in ("afm", "cin"):
+        weight = trial.task.weights[trial.op == "cin"]
+        forward = weight.numel() * (2 * w.dim if trial.op == "cin" else w.fields * (w.fields - 1))
+        return forward, 2 * forward
     if not trial.op.startswith("ccpm"):
         return 0, 0
     per_position = [2 * weight.numel() * w.dim for weight in trial.task.weights[::2]]

@@ -8,8 +8,8 @@ import timeit
 import torch
 
 import fastfm
+from fastfm.dispatch import definition
 from fastfm.kernels.gpu import launch, selection
-from fastfm.lookups import reading
 
 FIELDS, DIM, BATCH = 39, 16, 8
 
@@ -19,9 +19,9 @@ def stub_the_device():
         kernel._compiled[signature] = lambda *arguments: None, None, None, arguments
 
     launch.Kernel._launch_through_triton = remember
-    torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream = lambda: -1, lambda device: 0
+    launch.current_gpu, launch.current_stream = lambda: -1, lambda device: 0
     selection._has_fast_doubles = lambda: True
-    reading.check_ids = lambda x: None  # on a GPU the kernels do this
+    definition.check_ids = lambda x: None  # on a GPU the kernels do this
 
 
 def both_passes(forward, leaves):

@@ -13,7 +13,7 @@ from benchmarks.contenders import inputs_for, rotating
 from benchmarks.ops import LAG_LIMITS, OPS, PASSES, compare_op
 from benchmarks.tables import LIMITS
 from benchmarks.verdict import OURS, QUARTER
-from benchmarks.workloads import ON_GPU, TARGET, TINY_TABLE, sized_for
+from benchmarks.workloads import BATCHES, ON_GPU, TARGET, TINY_TABLE, sized_for
 from fastfm.selfcheck.trial import Trial
 
 
@@ -58,7 +58,7 @@ def test_plain(compare, op):
 @pytest.mark.parametrize("axis", ["batch", "width"])
 def test_growth(compare, op, axis):
     """Linear growth gives 4 and quadratic 16. The limit leaves room for outgrowing a cache."""
-    small = replace(TINY_TABLE, batch=(32 if op == "ccpm_wide" else 2048) * (8 if ON_GPU else 1))
+    small = replace(TINY_TABLE, batch=(BATCHES[op][0] // 8 if op in BATCHES else 2048) * (8 if ON_GPU else 1))
     grown = ["batch"] if axis == "batch" else ["dim", "ffm_dim"]
     large = replace(small, **{name: 4 * getattr(small, name) for name in grown})
     trials = {OURS: Trial(op, large), QUARTER: Trial(op, small)}

@@ -9,7 +9,7 @@ from benchmarks.contenders import compiled, op_peers
 from benchmarks.ops import LAG_LIMITS, OPS, PASSES, compare_op
 from benchmarks.tables import SHAPES, TARGETS
 from benchmarks.verdict import NAIVE, OURS
-from benchmarks.workloads import ON_GPU, TARGET, UNTUNED, WORKLOADS, sized_for
+from benchmarks.workloads import BATCHES, ON_GPU, TARGET, UNTUNED, WORKLOADS, sized_for
 from fastfm.selfcheck.trial import Trial
 
 # Times faster than the best peer, on a CPU and on a GPU.
@@ -19,6 +19,9 @@ SPEEDUPS = {
     "pairwise_dot": (3, 2),
     "fwfm": (3, 2),
     "ffm": (8, 4),
+    "hofm": (None, None),
+    "afm": (5, 5),
+    "cin": (2, 3),
     "ccpm_narrow": (10, 20),
     "ccpm_wide": (2, 5),
     "kmax_pool": (8, 10),
@@ -29,14 +32,14 @@ TARGETED = [*((op, "both") for op in OPS), ("fm", "forward"), ("bi_interaction",
 
 FAMILIES = ("fm", "pairwise_dot", "ffm", "ccpm_narrow")  # one op for each kind of kernel
 BY_ROW = ("fm", "bi_interaction", "pairwise_dot", "fwfm", "per_field")
-NARROW = tuple(op for op in OPS if op != "ccpm_wide")
+NARROW = tuple(op for op in OPS if op not in BATCHES)
 # By workload and mode: the ops that a CPU runs by default, and all those that --slow or a GPU runs.
 OTHERS = {
     ("sparse", "both"): (OPS, OPS),
     ("criteo4k", "both"): (("fm", "pairwise_dot", "ffm"), (*BY_ROW, "ffm", "ccpm_narrow")),
     ("criteo64k", "both"): ((), NARROW),
     ("avazu", "both"): (("fm",), (*BY_ROW, "ffm")),
-    ("frappe", "both"): (("fm",), (*BY_ROW, "ffm")),
+    ("frappe", "both"): (("fm", "afm", "cin"), (*BY_ROW, "ffm", "afm", "cin")),
     ("dlrm", "both"): (("pairwise_dot",), ("fm", "pairwise_dot", "per_field")),
     ("small", "both"): (("fm",), NARROW),
     ("uniform", "both"): (("fm",), ("fm", "ffm")),
@@ -74,7 +77,9 @@ def test_op(compare, pytestconfig, op, name, mode):
     forwards = {OURS: compiled(trial.ours) if mode == "compiled" else trial.ours, **op_peers(trial)}
     if name == TARGET.name and (op, mode) in TARGETED:
         facts = dict(
-            section=TARGETS, target=SPEEDUPS[op][ON_GPU], activation_target=0.1 if op == "ffm" else None
+            section=TARGETS,
+            target=SPEEDUPS[op][ON_GPU],
+            activation_target=0.1 if op in ("ffm", "afm", "cin") else None,
         )
         if compare.timing and (ON_GPU or pytestconfig.getoption("slow")):
             forwards[NAIVE] = partial(trial.ours, ops=fastfm.reference)

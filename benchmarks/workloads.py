@@ -85,6 +85,9 @@ WORKLOADS = {
 }
 
 
+# The costliest ops have batches of their own, on a CPU and on a GPU. Wide CCPM's on a GPU is that of BARS.
+BATCHES = {"ccpm_wide": (256, 10_000), "cin": (256, 4096), "afm": (1024, 4096)}
+
+
 def sized_for(op, workload):
-    """Wide CCPM has a batch of its own: that of BARS, or as much as a CPU does in a second."""
-    return replace(workload, batch=10_000 if ON_GPU else 256) if op == "ccpm_wide" else workload
+    return replace(workload, batch=BATCHES[op][ON_GPU]) if op in BATCHES else workload

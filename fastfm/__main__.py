@@ -67,7 +67,7 @@ def show_speed(batch: int) -> None:
     print("The peer is eager PyTorch, by the faster of F.embedding and index_select, without torch.compile.")
     print(f"  {'':<16}{'batch':>6}{'fastfm':>10}{'peer':>10}{'speed-up':>10}")
     for op in TASKS:
-        size = max(batch // 64, 1) if op == "ccpm_wide" and DEVICE.type == "cpu" else batch
+        size = max(batch // 32, 1) if op in ("ccpm_wide", "cin", "afm") and DEVICE.type == "cpu" else batch
         trial = Trial(op, replace(WORKLOAD, batch=size))
         given = trial.new_input()
         forwards = (trial.ours, trial.peer, partial(trial.peer, index_select=True))

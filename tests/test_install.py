@@ -1,4 +1,4 @@
-"""The package as users get it: from a wheel or a git URL, outside the checkout, with or without Triton."""
+"""The package as users get it: from a wheel or a git URL, outside the checkout, with or without extras."""
 
 import os
 import shutil
@@ -16,30 +16,32 @@ USE = """
 import sys
 site, backend = sys.argv[1:]
 if backend == "torch":
-    sys.modules["triton"] = None  # as if it were not installed
+    sys.modules["triton"] = sys.modules["numba"] = None  # as if they were not installed
 
 import torch
 before = set(sys.modules)
 import fastfm
-assert not {"triton", "pandas", "sklearn"} & (set(sys.modules) - before)
+assert not {"triton", "numba", "pandas", "sklearn"} & (set(sys.modules) - before)
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 table = torch.randn(9, 8, dtype=torch.float64, device=device, requires_grad=True)
-x, weight = fastfm.lookup(torch.randint(9, (3, 4), device=device), table), table.new_ones(1, 1, 2, 1)
+x = fastfm.lookup(torch.randint(9, (3, 4), device=device), table)
 
 def loss_and_gradient(library):
-    loss = library.fm(x).sum() + library.conv_topk(x, weight, k=2).sum()
+    loss = library.fm(x).sum()
     return loss, torch.autograd.grad(loss, table)
 
 expected = loss_and_gradient(fastfm.reference)
 torch.testing.assert_close(loss_and_gradient(fastfm), expected)
-with fastfm.backend("triton"):
-    if backend == "triton":
-        torch.testing.assert_close(loss_and_gradient(fastfm), expected)
-    else:
-        import unittest
-        with unittest.TestCase().assertRaisesRegex(RuntimeError, "Triton is not installed"):
-            fastfm.fm(x)
+assert ("fastfm.kernels.cpu.fm" in sys.modules) == (backend == "kernels" and device == "cpu")
+for name in ("triton", "numba") if backend == "torch" else ("triton",):
+    with fastfm.backend(name):
+        if backend == "kernels":
+            torch.testing.assert_close(loss_and_gradient(fastfm), expected)
+        else:
+            import unittest
+            with unittest.TestCase().assertRaisesRegex(RuntimeError, f"{name.title()} is not installed"):
+                fastfm.fm(x)
 for name, module in list(sys.modules.items()):
     assert name.partition(".")[0] != "fastfm" or module.__file__.startswith(site), module
 """
@@ -85,6 +87,6 @@ def test_installs_every_file_under_fastfm_and_nothing_beside_it(site):
     assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["fastfm"]
 
 
-@pytest.mark.parametrize("backend", ["triton", "torch"], ids=["with-triton", "without-triton"])
+@pytest.mark.parametrize("backend", ["kernels", "torch"], ids=["with-extras", "without-extras"])
 def test_runs(site, backend):
     run(sys.executable, "-c", USE, site, backend, cwd=site.parent, PYTHONPATH=str(site))

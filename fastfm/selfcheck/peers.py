@@ -44,6 +44,26 @@ def ffm(x: Tensor, above_diagonal: Tensor) -> Tensor:
     return ((x * x.transpose(1, 2)).sum(3) * above_diagonal).sum((1, 2))
 
 
+def triples(x: Tensor) -> Tensor:
+    """By Newton's identities, from the sums of powers."""
+    total, squares = x.sum(1), x.square()
+    return (total**3 - 3 * total * squares.sum(1) + 2 * (squares * x).sum(1)).sum(1) / 6
+
+
+def pair_products(x: Tensor, i: Tensor, j: Tensor) -> Tensor:
+    return x.index_select(1, i) * x.index_select(1, j)
+
+
+def afm(x: Tensor, i: Tensor, j: Tensor, weight: Tensor, bias: Tensor, projection: Tensor) -> Tensor:
+    products = pair_products(x, i, j)
+    attention = (F.linear(products, weight, bias).relu() @ projection).softmax(1)
+    return (attention[..., None] * products).sum(1)
+
+
+def cin(x: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return F.conv1d((x[:, :, None] * hidden[:, None]).flatten(1, 2), weight.flatten(1)[..., None], bias)
+
+
 def kmax_pool(x: Tensor, k: int, dim: int, order: str) -> Tensor:
     if order == "value":
         return x.topk(k, dim).values

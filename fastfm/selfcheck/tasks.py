@@ -82,6 +82,31 @@ def _kmax_pool(w: Workload) -> Task:
     )
 
 
+def _hofm(w: Workload) -> Task:
+    return Task(lambda ops, x: ops.hofm(x, 3), peers.triples, (w.dim,))
+
+
+def _afm(w: Workload) -> Task:
+    """An attention network of width 16."""
+    network = w.normal(16, w.dim, std=40 * w.dim**-0.5), w.normal(16), w.normal(16, std=0.5)
+    i, j = torch.triu_indices(w.fields, w.fields, 1, device=w.device)
+
+    def untied(x: Tensor) -> Tensor:
+        """A unit at the relu's corner may fall either way, and take its gradient along."""
+        units = torch.nn.functional.linear(peers.pair_products(x, i, j), *network[:2])
+        return units.abs().amin((1, 2))[:, None] > 1e-6
+
+    return Task(
+        lambda ops, x: ops.afm(x, *network), lambda x: peers.afm(x, i, j, *network), (w.dim,), network, untied
+    )
+
+
+def _cin(w: Workload) -> Task:
+    """The second layer of DeepCTR's xDeepFM."""
+    weights = w.normal(w.batch, 128, w.dim), w.normal(128, w.fields, 128), w.normal(128)
+    return Task(lambda ops, x: ops.cin(x, *weights), lambda x: peers.cin(x, *weights), (w.dim,), weights)
+
+
 def _per_field(w: Workload) -> Task:
     return Task(lambda ops, x: x.dense() if ops is fastfm else ops.dense(x), lambda x: x, (w.dim,))
 
@@ -92,6 +117,9 @@ TASKS: dict[str, Callable[[Workload], Task]] = {
     "pairwise_dot": _pairwise_dot,
     "fwfm": _fwfm,
     "ffm": _ffm,
+    "hofm": _hofm,
+    "afm": _afm,
+    "cin": _cin,
     "ccpm_narrow": partial(_ccpm, (4, 4), (6, 5), "same", "value"),  # DeepCTR's defaults
     "ccpm_wide": partial(_ccpm, (64, 128, 256), (7, 5, 3), "full", "position"),  # BARS on Criteo
     "kmax_pool": _kmax_pool,
