@@ -58,5 +58,9 @@ def test_private_torch_names_are_in_one_file():
     assert files_matching(pattern) == {"fastfm.common.torch_internals"}
 
 
+def test_private_triton_names_are_in_one_file():
+    assert files_matching(r"triton\.(runtime|knobs|compiler|backends|_)") == {"fastfm.kernels.gpu.launch"}
+
+
 def test_only_the_registry_tests_a_backends_name():
     assert files_matching(r'[=!]= "(triton|numba|torch)"') <= {"fastfm.dispatch.backends"}

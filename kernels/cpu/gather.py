@@ -40,7 +40,7 @@ class Reader(NamedTuple):
     zero: Any  # a real
     zeros: Reals
     copies: Reals
-    stretch: Reals  # room for one vector
+    spare: Reals  # room for one vector
 
 
 @outlined
@@ -50,12 +50,12 @@ def open_reader(thread: Thread, x: Source) -> Reader:
     width = shape.partners * shape.dim
     pitch, count = round_up(width, LANES), round_up(shape.fields, LANES)
     rows = new_integers(thread, count)
-    stretch = new_reals(thread, LANES + pitch * (1 if in_place else 1 + shape.fields))
+    spare = new_reals(thread, LANES + pitch * (1 if in_place else 1 + shape.fields))
     for field in range(count):
-        rows[field] = address_of(stretch + LANES)
+        rows[field] = address_of(spare + LANES)
     ahead = _BYTES_AHEAD // max(shape.columns * max(shape.row_bytes, 64), 1) + 1
     return Reader(
-        x, in_place, width, pitch, ahead, rows, thread.zero, stretch + LANES, stretch + LANES + pitch, stretch
+        x, in_place, width, pitch, ahead, rows, thread.zero, spare + LANES, spare + LANES + pitch, spare
     )
 
 
@@ -174,7 +174,7 @@ def sum_rows(
                 if row != NO_ROW:
                     at = row_address(x, row, place) + partner * place.partner_stride + d * place.d_stride
                     if place.d_stride != size:
-                        at = _bring_together(address_of(reader.stretch), at, place.d_stride, size, count)
+                        at = _bring_together(address_of(reader.spare), at, place.d_stride, size, count)
                     numbers = load_stored(at, count, shape.storage, copy)
                     total = fma(numbers, values[entry], total) if address_of(values) else total + numbers
             store(copy + partner * dim + d, total * share, count)

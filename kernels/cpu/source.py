@@ -1,6 +1,6 @@
 """Describing an op's input to its kernel: a lookup, or a dense tensor as the simplest case of one.
 
-A field's row is `partners` stretches of `dim` numbers. The partner is FFM's second field index, and a
+A field's row is `partners` vectors of `dim` numbers. The partner is FFM's second field index, and a
 convolution's row within an input channel; elsewhere there is one.
 """
 

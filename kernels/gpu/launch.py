@@ -1,4 +1,7 @@
-"""Launching a kernel in a few microseconds of Python, which is what decides at ordinary batch sizes."""
+"""Launching a kernel in a few microseconds of Python, which is what decides at ordinary batch sizes.
+
+Every private name of Triton that fastfm uses is in this file.
+"""
 
 import dataclasses
 import inspect
@@ -14,6 +17,11 @@ from fastfm.common.torch_internals import current_gpu, current_stream
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 _MAX_PROGRAMS = 2**31 - 1
+
+
+def architecture() -> Any:
+    """Of the current GPU, such as 90 or "gfx942"."""
+    return triton.runtime.driver.active.get_current_target().arch
 
 
 def cdiv(a: int, b: int) -> int:

@@ -19,7 +19,7 @@ import triton
 import triton.language as tl
 
 from fastfm.kernels.gpu.activation import activate, activation_backward
-from fastfm.kernels.gpu.launch import INTERPRETED, even_share
+from fastfm.kernels.gpu.launch import INTERPRETED, architecture, even_share
 from fastfm.kernels.networks import Network, shift, top_network
 
 _CHUNK = 13
@@ -59,7 +59,7 @@ def max_k(wide: bool) -> int:
 
 
 def _has_fast_doubles() -> bool:
-    return INTERPRETED or triton.runtime.driver.active.get_current_target().arch in (80, 90, 100, "gfx942")
+    return INTERPRETED or architecture() in (80, 90, 100, "gfx942")
 
 
 @functools.lru_cache(maxsize=1024)

@@ -30,6 +30,9 @@ class Everything(nn.Module):
         self.partners = tables([sum(SIZES)] * FIELDS, DIM)
         self.wide = nn.Parameter(torch.randn(sum(SIZES), FIELDS * DIM))
         self.pair_weight = nn.Parameter(torch.randn(FIELDS * (FIELDS - 1) // 2))
+        self.pair_matrices = nn.Parameter(torch.randn(len(self.pair_weight), DIM, DIM) / DIM)
+        self.attention = nn.ParameterList([torch.randn(3, DIM), torch.randn(3), torch.randn(3)])
+        self.compression = nn.Parameter(torch.randn(2, FIELDS, FIELDS))
         self.machine = fastfm.nn.FactorizationMachine(SIZES, DIM, std=0.5)
         self.stack = fastfm.nn.CCPMStack(FIELDS, (2, 2), (3, 2), k=(3, 2))
         self.conv = fastfm.nn.ConvTopK(1, 2, 3, k=3, padding="full", order="position")
@@ -55,6 +58,10 @@ class Everything(nn.Module):
             "fwfm": fastfm.fwfm(x, self.pair_weight),
             "ffm": fastfm.ffm(fastfm.lookup(ids, self.wide, field_sizes=list(SIZES)), self.linear),
             "ffm by partner": fastfm.ffm(by_partner, reduce="none"),
+            "hofm": fastfm.hofm(fields, 3),
+            "bilinear": fastfm.bilinear(fields, self.pair_matrices),
+            "afm": fastfm.afm(fields, *self.attention),
+            "cin": fastfm.cin(fields, x, self.compression),
             "FactorizationMachine": self.machine(ids),
             "CCPMStack": self.stack(fields),
             "ConvTopK": self.conv(x),

@@ -13,7 +13,7 @@ from fastfm.dispatch import guards
 from tests.ops.cases import EVERY_OP, Inputs, case
 from tests.pytorch.everything import DIM, SIZES, Everything, assert_agree, run, sample
 
-OPS = ("dense", "fm", "pairwise", "ffm", "conv_topk", "kmax_pool")
+OPS = ("dense", "fm", "pairwise", "ffm", "hofm", "afm", "cin", "conv_topk", "kmax_pool")
 
 
 class Marked(torch.Tensor):

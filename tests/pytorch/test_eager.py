@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import fastfm
 from tests.pytorch.everything import DIM, SIZES, assert_agree, gradients, run, sample
 
-MATRIX_PRODUCTS = {"pairwise_dot", "fwfm", "CCPMStack", "ConvTopK", "Conv2dSame"}
+MATRIX_PRODUCTS = {"pairwise_dot", "fwfm", "bilinear", "cin", "CCPMStack", "ConvTopK", "Conv2dSame"}
 
 
 def test_autocast(model, device):
