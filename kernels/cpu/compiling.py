@@ -13,7 +13,7 @@ from fastfm.kernels.cpu.vectors import CPU_FEATURES
 _INNER = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
 # For the functions that kernels call.
 inlined: Callable[[Any], Any] = numba.njit(forceinline=True, **_INNER)
-outlined: Callable[[Any], Any] = numba.njit(**_INNER)
+outlined: Callable[[Any], Any] = numba.njit(forceinline=False, **_INNER)
 
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 _EDITION = hashlib.sha256(_SOURCES + f"{numba.__version__} {numba.config.CPU_NAME} {CPU_FEATURES}".encode())

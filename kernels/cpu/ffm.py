@@ -10,7 +10,7 @@ from fastfm.common.options import FFMOptions
 from fastfm.kernels.cpu.compiling import inlined
 from fastfm.kernels.cpu.gather import first_order, open_reader, read_sample, row_of
 from fastfm.kernels.cpu.launch import Kernel, Output, Reals, Thread, own_share
-from fastfm.kernels.cpu.scatter import Sink, list_entries, open_entries, open_entry, send
+from fastfm.kernels.cpu.scatter import Sink, entry_at, list_entries, open_entries, send
 from fastfm.kernels.cpu.sending import Sender, send_first_order
 from fastfm.kernels.cpu.source import Source, source_of
 from fastfm.kernels.cpu.threads import parts_for
@@ -58,13 +58,12 @@ def _forward(thread: Thread, out: Output, x: Source, linear: Source, dim: int, r
 @Kernel
 def _backward(thread: Thread, sink: Sink, x: Source, grad: Reals, dim: int, reduce: int) -> None:
     reader, entries, fields = open_reader(thread, x), open_entries(thread, sink, x), x.shape.fields
-    pairs, current = fields * (fields - 1) // 2, -1
-    while list_entries(thread, sink, x, entries):
-        for at in range(entries.count[0]):
-            sample, i, target, weight = open_entry(sink, entries, at)
-            if sample != current:
-                read_sample(reader, sample)
-                current = sample
+    pairs = fields * (fields - 1) // 2
+    for sample in range(entries.first_sample, entries.stop_sample):
+        listed = list_entries(thread, sink, x, entries, sample)
+        read_sample(reader, sample)
+        for at in range(entries.first, listed, entries.step):
+            i, target, weight = entry_at(entries, at)
             for d in range(0, dim, lanes_in(thread.zeros)):
                 count, across = dim - d, i * dim + d
                 scale = splat(grad[sample] if reduce == ALL else thread.zero, thread.zeros)

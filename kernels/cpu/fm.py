@@ -10,9 +10,9 @@ from torch import Tensor
 
 from fastfm.common.checks import sum_dtype
 from fastfm.common.options import FMOptions
-from fastfm.kernels.cpu.gather import first_order, open_reader, read_row, read_sample, row_of
+from fastfm.kernels.cpu.gather import first_order, open_reader, read_fields, read_sample, row_of
 from fastfm.kernels.cpu.launch import Kernel, Output, Reals, Thread, own_share
-from fastfm.kernels.cpu.scatter import Sink, list_entries, open_entries, open_entry, send
+from fastfm.kernels.cpu.scatter import Sink, entry_at, list_entries, open_entries, send
 from fastfm.kernels.cpu.sending import ENTRY_WORK, Sender, send_first_order
 from fastfm.kernels.cpu.source import Source, source_of
 from fastfm.kernels.cpu.threads import parts_for
@@ -52,17 +52,18 @@ def _forward(thread: Thread, out: Output, sums: Output, x: Source, linear: Sourc
 @Kernel
 def _backward(thread: Thread, sink: Sink, x: Source, grad: Reals, sums: Reals, per_dim: int) -> None:
     reader, entries, dim = open_reader(thread, x), open_entries(thread, sink, x), x.shape.dim
-    while list_entries(thread, sink, x, entries):
-        for at in range(entries.count[0]):
-            sample, f, target, weight = open_entry(sink, entries, at)
-            own, parts = read_row(reader, sample, f), sums + 2 * sample * dim
-            for d in range(0, dim, LANES):
-                row, peak, rest = (
-                    load(own + d, dim - d),
-                    load(parts + d, dim - d),
-                    load(parts + dim + d, dim - d),
-                )
-                scale = load(grad + sample * dim + d, dim - d) if per_dim else splat(grad[sample])
+    for sample in range(entries.first_sample, entries.stop_sample):
+        count = list_entries(thread, sink, x, entries, sample)
+        read_fields(reader, sample, entries.first_field, entries.field_step)
+        for d in range(0, dim, LANES):
+            peak, rest = (
+                load(sums + 2 * sample * dim + d, dim - d),
+                load(sums + (2 * sample + 1) * dim + d, dim - d),
+            )
+            scale = load(grad + sample * dim + d, dim - d) if per_dim else splat(grad[sample])
+            for at in range(entries.first, count, entries.step):
+                f, target, weight = entry_at(entries, at)
+                row = load(row_of(reader, f) + d, dim - d)
                 send(sink, target + d, scale * where(row == peak, rest, rest + (peak - row)), weight, dim - d)
 
 

@@ -6,19 +6,21 @@ be, and otherwise a copy in scratch memory.
 
 from typing import Any, NamedTuple
 
-from numba import float32, int32, uint16, uint64
+from numba import float32, int32, uint16
 
 from fastfm.kernels.cpu.compiling import inlined, outlined
 from fastfm.kernels.cpu.launch import Integers, Reals, Thread, new_integers, new_reals, round_up
-from fastfm.kernels.cpu.source import BFLOAT16, FLOAT16, REAL, Field, Source
+from fastfm.kernels.cpu.source import BFLOAT16, FLOAT16, FLOAT32, REAL, Source, fields_of
 from fastfm.kernels.cpu.vectors import (
     LANES,
     address_of,
+    any_lane,
     bitcast,
     bytes_in,
     convert,
     fma,
     load,
+    never_inline,
     pointer_to,
     prefetch,
     splat,
@@ -32,129 +34,172 @@ _BYTES_AHEAD = 4096  # of rows that are on their way from memory
 
 class Reader(NamedTuple):
     x: Source
-    in_place: bool  # whether rows are read where they lie
     width: int  # of a row
     pitch: int  # of the copies
     ahead: int  # samples
     rows: Integers  # addresses; those past the last field, up to a whole vector of them, name zeros
+    later: Integers  # those of a later sample
     zero: Any  # a real
     zeros: Reals
     copies: Reals
     spare: Reals  # room for one vector
 
 
+@inlined
+def _has_plain_rows(x: Source) -> bool:
+    return x.shape.row_bytes > 0 and not x.shape.has_bags
+
+
+@inlined
+def _is_read_in_place(x: Source) -> bool:
+    return _has_plain_rows(x) and x.shape.storage == REAL and not address_of(x.values)
+
+
 @outlined
 def open_reader(thread: Thread, x: Source) -> Reader:
     shape = x.shape
-    in_place = shape.storage == REAL and shape.row_bytes > 0 and not (shape.has_bags or address_of(x.values))
     width = shape.partners * shape.dim
     pitch, count = round_up(width, LANES), round_up(shape.fields, LANES)
-    rows = new_integers(thread, count)
-    spare = new_reals(thread, LANES + pitch * (1 if in_place else 1 + shape.fields))
-    for field in range(count):
-        rows[field] = address_of(spare + LANES)
-    ahead = _BYTES_AHEAD // max(shape.columns * max(shape.row_bytes, 64), 1) + 1
+    rows = new_integers(thread, 2 * count)
+    spare = new_reals(thread, LANES + pitch * (1 if _is_read_in_place(x) else 1 + shape.fields))
+    zeros = spare + LANES
+    for f in range(count):
+        rows[f] = address_of(zeros)
     return Reader(
-        x, in_place, width, pitch, ahead, rows, thread.zero, spare + LANES, spare + LANES + pitch, spare
+        x, width, pitch, samples_ahead(x), rows, rows + count, thread.zero, zeros, zeros + pitch, spare
     )
 
 
 @inlined
-def bag_of(x: Source, sample: int, field: Field) -> tuple[int, int]:
+def samples_ahead(x: Source) -> int:
+    return _BYTES_AHEAD // max(x.shape.columns * max(x.shape.row_bytes, 64), 1) + 1
+
+
+@inlined
+def bag_of(x: Source, sample: int, f: int) -> tuple[int, int]:
     """The range of a field's entries in the flattened ids. This is where offsets are checked."""
     if address_of(x.offsets):
-        bag, last = field.start * x.batch + sample, x.shape.fields * x.batch
+        bag, last = f * x.batch + sample, x.shape.fields * x.batch
         first, stop = x.offsets[bag], x.offsets[bag + 1]
         if not 0 <= first <= stop <= x.entries or x.offsets[0] != 0 or x.offsets[last] != x.entries:
             raise IndexError
         return first, stop
-    first = sample * x.shape.columns + field.start
-    return first, first + field.width
+    first = sample * x.shape.columns + fields_of(x).start[f]
+    return first, first + fields_of(x).width[f]
 
 
 @inlined
-def find_row(x: Source, entry: int, field: Field) -> int:
-    """The table row of an entry, or NO_ROW for padding. This is where every id is checked."""
-    given = x.ids[entry]
-    if uint64(given) >= uint64(field.size):  # a negative id wraps past any size
-        if given != field.padding or given == NO_PADDING:
-            raise IndexError
-        return NO_ROW
-    return NO_ROW if given == field.padding else given + field.offset
+def _checked(ids: Any, offsets: Any, sizes: Any, paddings: Any) -> Any:
+    """Table rows, or NO_ROW for padding, of vectors or scalars. This is where every id is checked."""
+    present = (ids != paddings) | (paddings == NO_PADDING)
+    if any_lane(present & ((ids < 0) | (ids >= sizes))):
+        raise IndexError
+    return where(present, ids + offsets, NO_ROW)
 
 
 @inlined
-def share_of(x: Source, first: int, stop: int, field: Field) -> float:
+def rows_of_fields(x: Source, sample: int, f: int) -> Any:
+    """A vector of rows for the fields from f on, which are no bags."""
+    about, ids = fields_of(x), load(x.ids + sample * x.shape.fields + f, x.shape.fields - f)
+    return _checked(ids, load(about.offset + f), load(about.size + f), load(about.padding + f))
+
+
+@inlined
+def row_of_entry(x: Source, entry: int, f: int) -> int:
+    """The same for one id of field f."""
+    about = fields_of(x)
+    return _checked(x.ids[entry], about.offset[f], about.size[f], about.padding[f])
+
+
+@inlined
+def share_of(x: Source, first: int, stop: int, f: int) -> float:
     """What each entry of a bag counts for."""
-    if not field.mean:
+    if not fields_of(x).mean[f]:
         return 1.0
-    count = 0
+    count, padding = 0, fields_of(x).padding[f]
     for entry in range(first, stop):
-        count += x.ids[entry] != field.padding
+        count += x.ids[entry] != padding
     return 1 / max(count, 1)
 
 
 @inlined
-def prefetch_bytes(address: int, count: int) -> None:
-    prefetch(address)
-    line = (address | 63) + 1
-    while line < address + count:
+def prefetch_rows(addresses: Integers, first: int, stop: int, step: int, reach: int) -> None:
+    if reach == 0:
+        for at in range(first, stop, step):
+            prefetch(addresses[at])
+    else:
+        for at in range(first, stop, step):
+            prefetch_row(addresses[at], reach)
+
+
+@inlined
+def prefetch_row(address: int, reach: int) -> None:
+    """The cache lines from `address` to `address + reach`."""
+    for line in range(address & -64, address + reach + 1, 64):
         prefetch(line)
-        line += 64
 
 
 @inlined
-def row_address(x: Source, row: int, place: Field) -> int:
-    return x.data + place.address + row * place.row_stride
+def _find_addresses(reader: Reader, sample: int, addresses: Integers) -> None:
+    x, about = reader.x, fields_of(reader.x)
+    for f in range(0, x.shape.fields, LANES):
+        if x.shape.is_lookup:
+            rows = rows_of_fields(x, sample, f)
+        else:
+            rows = where(load(about.width + f) == 0, NO_ROW, splat(sample))
+        found = rows * load(about.row_stride + f) + load(about.address + f) + x.data
+        store(addresses + f, where(rows == NO_ROW, address_of(reader.zeros), found))
 
 
 @inlined
-def read_row(reader: Reader, sample: int, f: int) -> Reals:
-    """One field of one sample. A copy lasts until that field is read again."""
+def read_fields(reader: Reader, sample: int, first: int, step: int) -> None:
+    """Fill `reader.rows[first::step]` at least, and ask memory for the same rows of a later sample."""
     x = reader.x
-    if not reader.in_place:
-        return _copy_row(reader, sample, f)
-    field = x.shape.about[f]
-    row = find_row(x, sample * x.shape.columns + f, field) if x.shape.is_lookup else sample
-    return reader.zeros if row == NO_ROW else pointer_to(row_address(x, row, field), reader.zeros)
+    if _has_plain_rows(x):
+        if x.shape.is_lookup and sample + reader.ahead < x.batch:
+            _find_addresses(reader, sample + reader.ahead, reader.later)
+            prefetch_rows(reader.later, first, x.shape.fields, step, x.shape.reach)
+        _find_addresses(reader, sample, reader.rows)
+    if not _is_read_in_place(x):
+        _copy_rows(reader, sample, first, step)
 
 
 @inlined
 def read_sample(reader: Reader, sample: int) -> None:
-    """Fill `reader.rows`, and ask memory for the rows of a later sample."""
-    x, shape = reader.x, reader.x.shape
-    if reader.in_place and shape.is_lookup:
-        later = x.ids + min(sample + reader.ahead, x.batch - 1) * shape.columns
-        for f in range(shape.fields):
-            field = shape.about[f]
-            prefetch_bytes(row_address(x, later[f] + field.offset, field), shape.row_bytes)
-            reader.rows[f] = address_of(read_row(reader, sample, f))
-    else:
-        _read_sample_slowly(reader, sample)
-
-
-@outlined
-def _read_sample_slowly(reader: Reader, sample: int) -> None:
-    for f in range(reader.x.shape.fields):
-        reader.rows[f] = address_of(read_row(reader, sample, f))
+    read_fields(reader, sample, 0, 1)
 
 
 @inlined
 def row_of(reader: Reader, f: int) -> Reals:
-    """After `read_sample`."""
+    """Of the sample that was read last."""
     return pointer_to(reader.rows[f], reader.zeros)
 
 
+@outlined
+def _copy_rows(reader: Reader, sample: int, first_field: int, step: int) -> None:
+    never_inline()
+    x, size = reader.x, _stored_size(reader)
+    for f in range(first_field, x.shape.fields, step):
+        copy = reader.copies + f * reader.pitch
+        if not _has_plain_rows(x):
+            first, stop = bag_of(x, sample, f)
+            sum_rows(reader, copy, sample, f, first, stop, share_of(x, first, stop, f), x.values)
+        elif reader.rows[f] == address_of(reader.zeros):
+            continue
+        else:
+            value = x.values[sample * x.shape.fields + f] if address_of(x.values) else reader.zero + 1
+            for d in range(0, reader.width, LANES):
+                store(
+                    copy + d,
+                    load_stored(reader.rows[f] + d * size, reader.width - d, x.shape.storage, copy) * value,
+                )
+        reader.rows[f] = address_of(copy)
+
+
 @inlined
-def _copy_row(reader: Reader, sample: int, f: int) -> Reals:
-    x, copy = reader.x, reader.copies + f * reader.pitch
-    field = x.shape.about[f]
-    first, stop = bag_of(x, sample, field)
-    ahead = stop - first if address_of(x.offsets) else reader.ahead * x.shape.columns
-    for entry in range(first + ahead, min(stop + ahead, x.entries)):
-        prefetch_bytes(row_address(x, x.ids[entry] + field.offset, field), x.shape.row_bytes)
-    sum_rows(reader, copy, sample, f, first, stop, share_of(x, first, stop, field), x.values)
-    return copy
+def _stored_size(reader: Reader) -> int:
+    storage = reader.x.shape.storage
+    return bytes_in(reader.zeros) if storage == REAL else 4 if storage == FLOAT32 else 2
 
 
 @inlined
@@ -162,19 +207,24 @@ def sum_rows(
     reader: Reader, copy: Reals, sample: int, f: int, first: int, stop: int, share: float, values: Reals
 ) -> None:
     """Into `copy`: `share` times the sum of some entries' rows, each times its value if there are any."""
-    x, shape, field = reader.x, reader.x.shape, reader.x.shape.about[f]
-    size = bytes_in(copy) if shape.storage == REAL else 2 if shape.storage in (BFLOAT16, FLOAT16) else 4
+    x, shape, about, size = reader.x, reader.x.shape, fields_of(reader.x), _stored_size(reader)
     partners, dim = (1, reader.width) if shape.row_bytes else (shape.partners, shape.dim)
+    ahead = stop - first if address_of(x.offsets) else reader.ahead * shape.columns
+    origin = x.data + about.address[f] + about.offset[f] * about.row_stride[f]
+    for entry in range(first + ahead, min(stop + ahead, x.entries)):
+        prefetch_row(origin + x.ids[entry] * about.row_stride[f], shape.reach)
     for partner in range(partners):
-        place = shape.about[partner if shape.by_partner else f]
+        place = partner if shape.by_partner else f
+        row_stride, d_stride = about.row_stride[place], about.d_stride[place]
         for d in range(0, dim, LANES):
+            origin = x.data + about.address[place] + partner * about.partner_stride[place] + d * d_stride
             total, count = splat(reader.zero), min(dim - d, LANES)
             for entry in range(first, stop):
-                row = find_row(x, entry, field) if shape.is_lookup else sample
+                row = row_of_entry(x, entry, f) if shape.is_lookup else sample
                 if row != NO_ROW:
-                    at = row_address(x, row, place) + partner * place.partner_stride + d * place.d_stride
-                    if place.d_stride != size:
-                        at = _bring_together(address_of(reader.spare), at, place.d_stride, size, count)
+                    at = origin + row * row_stride
+                    if d_stride != size:
+                        at = _bring_together(address_of(reader.spare), at, d_stride, size, count)
                     numbers = load_stored(at, count, shape.storage, copy)
                     total = fma(numbers, values[entry], total) if address_of(values) else total + numbers
             store(copy + partner * dim + d, total * share, count)
@@ -182,6 +232,7 @@ def sum_rows(
 
 @outlined
 def _bring_together(target: int, address: int, stride: int, size: int, count: int) -> int:
+    never_inline()
     halves = size // 2
     for lane in range(count):
         for half in range(halves):

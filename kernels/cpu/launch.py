@@ -6,7 +6,7 @@ import inspect
 import operator
 import struct
 from collections.abc import Callable
-from typing import Annotated, Any, NamedTuple, TypeAlias, get_args
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import numba
 import torch
@@ -15,7 +15,16 @@ from numba import types
 
 from fastfm.kernels.cpu.compiling import compile_once, inlined, outlined
 from fastfm.kernels.cpu.threads import run_parts
-from fastfm.kernels.cpu.vectors import LANES, Code, Pointer, bytes_in, pointer_to, primitive, splat
+from fastfm.kernels.cpu.vectors import (
+    LANES,
+    Code,
+    Pointer,
+    bytes_in,
+    never_inline,
+    pointer_to,
+    primitive,
+    splat,
+)
 from fastfm.lookups.ids import check_ids
 from fastfm.lookups.lookup import Lookup
 
@@ -67,6 +76,7 @@ def _free(code: Code, address: ir.Value) -> None:
 
 @outlined
 def _new_block(blocks: Integers, size: int) -> int:
+    never_inline()
     block = _calloc(size + 72)
     if block == 0:
         raise MemoryError
@@ -123,17 +133,13 @@ _LANES = LANES
 
 
 def _type_of(annotation: Any, real: types.Type) -> types.Type:
-    """`Annotated[Any, SomeNamedTuple]` is a pointer to an array of those."""
     if annotation in (int, float):
         return types.int64 if annotation is int else types.float64
     if inspect.isclass(annotation):
         return types.BaseTuple.from_types(
             [_type_of(each, real) for each in annotation.__annotations__.values()], annotation
         )
-    target = get_args(annotation)[1]
-    return Pointer(
-        _type_of(target, real) if inspect.isclass(target) else types.int64 if annotation is Integers else real
-    )
+    return Pointer(types.int64 if annotation is Integers else real)
 
 
 def _words_in(annotation: Any) -> int:

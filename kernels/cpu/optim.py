@@ -10,10 +10,9 @@ from torch import Tensor
 from fastfm.common.checks import check_sparse_rows, sum_dtype
 from fastfm.common.options import StepSettings
 from fastfm.kernels.cpu.compiling import inlined
-from fastfm.kernels.cpu.gather import load_stored, prefetch_bytes
+from fastfm.kernels.cpu.gather import load_stored, prefetch_row
 from fastfm.kernels.cpu.launch import Integers, Kernel, Output, Reals, Thread, own_share, pack
 from fastfm.kernels.cpu.noise import noise_from
-from fastfm.kernels.cpu.scatter import AHEAD
 from fastfm.kernels.cpu.sending import ENTRY_WORK, sum_by_row
 from fastfm.kernels.cpu.source import BFLOAT16, REAL
 from fastfm.kernels.cpu.threads import parts_for
@@ -35,6 +34,7 @@ from fastfm.kernels.cpu.vectors import (
 
 SGD, ADAGRAD, ROWWISE, ADAM = range(4)
 _RULES = {"sgd": SGD, "adagrad": ADAGRAD, "rowwise": ROWWISE, "adam": ADAM}
+_AHEAD = 16  # rows that are on their way from memory
 _CPU = torch.device("cpu")
 
 
@@ -76,12 +76,12 @@ def _update(
     square_width = 1 if rule == ROWWISE else width
     first, stop = own_share(thread, 0, distinct)
     for at in range(first, stop):
-        row, later = rows[at], rows[min(at + AHEAD, stop - 1)]
-        prefetch_bytes(weights.address + later * width * size, width * size)
+        row, later = rows[at], rows[min(at + _AHEAD, stop - 1)]
+        prefetch_row(weights.address + later * width * size, width * size - 1)
         if rule != SGD:
-            prefetch_bytes(address_of(squares + later * square_width), square_width * bytes_in(squares))
+            prefetch_row(address_of(squares + later * square_width), square_width * bytes_in(squares) - 1)
         if rule == ADAM:
-            prefetch_bytes(address_of(means + later * width), width * bytes_in(means))
+            prefetch_row(address_of(means + later * width), width * bytes_in(means) - 1)
         address, total = (
             weights.address + (row if weights.is_whole else at) * width * size,
             totals + at * width,

@@ -8,7 +8,7 @@ from torch import Tensor
 from fastfm.common.checks import sum_dtype
 from fastfm.common.options import PairwiseOptions
 from fastfm.kernels.cpu.compiling import inlined, outlined
-from fastfm.kernels.cpu.gather import Reader, first_order, open_reader, read_row, read_sample
+from fastfm.kernels.cpu.gather import Reader, first_order, open_reader, read_sample
 from fastfm.kernels.cpu.launch import (
     Integers,
     Kernel,
@@ -65,7 +65,8 @@ def _read(work: Work, sample: int) -> None:
     read_sample(work.x, sample)
     extra = work.first.x.shape.fields
     if extra:
-        work.rows[0] = address_of(read_row(work.first, sample, 0))
+        read_sample(work.first, sample)
+        work.rows[0] = work.first.rows[0]
     for f in range(work.x.x.shape.fields):
         work.rows[extra + f] = work.x.rows[f]
 

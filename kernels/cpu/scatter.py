@@ -9,10 +9,14 @@ from typing import Any, NamedTuple
 from fastfm.kernels.cpu.compiling import inlined, outlined
 from fastfm.kernels.cpu.gather import (
     bag_of,
-    find_row,
     open_reader,
-    prefetch_bytes,
-    read_row,
+    prefetch_rows,
+    read_fields,
+    read_sample,
+    row_of,
+    row_of_entry,
+    rows_of_fields,
+    samples_ahead,
     share_of,
     sum_rows,
 )
@@ -25,28 +29,30 @@ from fastfm.kernels.cpu.launch import (
     new_integers,
     new_reals,
     own_share,
+    round_up,
 )
-from fastfm.kernels.cpu.source import Field, Source
+from fastfm.kernels.cpu.source import Source, fields_of
 from fastfm.kernels.cpu.vectors import (
     LANES,
     address_of,
     bytes_in,
     fma,
+    lane_numbers,
     load,
+    never_inline,
     pointer_to,
     splat,
     store,
     sum_lanes,
+    where,
 )
 from fastfm.lookups.layout import NO_ROW
-
-_BLOCK = 2048  # entries that a thread lists at a time
-AHEAD = 16  # entries whose rows are on their way from memory
 
 
 class Sink(NamedTuple):
     rows: Reals  # [n, width]
     width: int
+    reach: int  # as a source's
     adds: int  # to the rows of tables; or else `rows` is a dense input's gradient
     starts: Integers  # by field: its table's first row in `rows`, or NO_ROW
     numbers: Integers  # if present, each entry's row in `rows`, or NO_ROW
@@ -56,96 +62,124 @@ class Sink(NamedTuple):
 
 
 class Entries(NamedTuple):
-    """A block of the entries whose rows are this thread's, in the order of the samples."""
+    """The entries of one sample whose rows are this thread's: those at `range(first, count, step)`."""
 
-    samples: Integers
+    first_sample: int
+    stop_sample: int
+    first: int
+    step: int
+    first_field: int  # likewise, the fields that they may be of
+    field_step: int
     fields: Integers
-    rows: Integers
+    targets: Integers  # the addresses of their rows in the sink
+    later: Integers  # those of a later sample
     weights: Reals
-    count: Integers  # one number
-    next_sample: Integers  # likewise
+    nowhere: Reals  # a row for entries that get no gradient
 
 
 @inlined
-def _target(x: Source, entry: int, field: Field, start: int) -> int:
-    row = find_row(x, entry, field)
-    return NO_ROW if (row == NO_ROW) | (row == field.frozen) | (start == NO_ROW) else start + row
+def _has_one_entry_a_field(sink: Sink, x: Source) -> bool:
+    """And no two threads' fields share a row."""
+    return not sink.adds or (sink.by_field != 0 and not x.shape.has_bags)
 
 
 @outlined
 def open_entries(thread: Thread, sink: Sink, x: Source) -> Entries:
-    longest = x.shape.columns  # of a sample's entries
+    fields, longest = x.shape.fields, x.shape.columns  # of a sample's entries
     for sample in range(sink.first, sink.stop if address_of(x.offsets) else 0):
         count = 0
-        for f in range(x.shape.fields):
-            first, stop = bag_of(x, sample, x.shape.about[f])
+        for f in range(fields):
+            first, stop = bag_of(x, sample, f)
             count += stop - first
         longest = max(longest, count)
-    room = _BLOCK + longest + AHEAD
-    numbers = new_integers(thread, 3 * room + 2)
-    numbers[3 * room + 1] = sink.first if sink.adds else own_share(thread, sink.first, sink.stop)[0]
+    room = round_up(longest + 1, LANES)
+    numbers, weights = new_integers(thread, 3 * room), new_reals(thread, room + sink.width)
+    for at in range(room):
+        numbers[at], weights[at] = at, 1
+    # A dense gradient's rows go with their samples.
+    samples = (sink.first, sink.stop) if sink.adds else own_share(thread, sink.first, sink.stop)
+    by_field = (thread.part, thread.parts) if sink.by_field else (0, 1)
+    listed = by_field if _has_one_entry_a_field(sink, x) else (0, 1)
     return Entries(
-        numbers,
-        numbers + room,
-        numbers + 2 * room,
-        new_reals(thread, room),
-        numbers + 3 * room,
-        numbers + 3 * room + 1,
+        samples[0], samples[1], listed[0], listed[1], by_field[0], by_field[1],
+        numbers, numbers + room, numbers + 2 * room, weights, weights + room,
+    )  # fmt: skip
+
+
+@inlined
+def _stacked(rows: Any, frozen: Any, starts: Any) -> Any:
+    """Table rows counted through the stacked tables, or NO_ROW for those that get no gradient."""
+    return where((rows == NO_ROW) | (rows == frozen) | (starts == NO_ROW), NO_ROW, rows + starts)
+
+
+@inlined
+def _stacked_fields(x: Source, starts: Integers, sample: int, f: int) -> Any:
+    return _stacked(
+        rows_of_fields(x, sample, f), load(fields_of(x).frozen + f), load(starts + f, x.shape.fields - f)
     )
+
+
+@inlined
+def _stacked_entry(x: Source, starts: Integers, entry: int, f: int) -> int:
+    return _stacked(row_of_entry(x, entry, f), fields_of(x).frozen[f], starts[f])
+
+
+@inlined
+def _find_targets(sink: Sink, x: Source, sample: int, targets: Integers, nowhere: Reals) -> None:
+    fields = x.shape.fields
+    for f in range(0, fields, LANES):
+        if not sink.adds:
+            rows = lane_numbers(targets) + (sample * fields + f)
+        elif address_of(sink.numbers):
+            rows = load(sink.numbers + sample * fields + f, fields - f)
+        else:
+            rows = _stacked_fields(x, sink.starts, sample, f)
+        found = rows * (sink.width * bytes_in(nowhere)) + address_of(sink.rows)
+        store(targets + f, where(rows == NO_ROW, address_of(nowhere), found))
+
+
+@inlined
+def list_entries(thread: Thread, sink: Sink, x: Source, entries: Entries, sample: int) -> int:
+    """Fill `entries` for a sample, return their `count`, and ask memory for rows to come."""
+    if not _has_one_entry_a_field(sink, x):
+        return _list_one_by_one(thread, sink, x, entries, sample)
+    fields, later = x.shape.fields, sample + samples_ahead(x)
+    if sink.adds and later < sink.stop:
+        _find_targets(sink, x, later, entries.later, entries.nowhere)
+        prefetch_rows(entries.later, entries.first, fields, entries.step, sink.reach)
+    _find_targets(sink, x, sample, entries.targets, entries.nowhere)
+    if sink.adds and address_of(x.values):
+        for f in range(0, fields, LANES):
+            store(entries.weights + f, load(x.values + sample * fields + f, fields - f))
+    return fields
 
 
 @outlined
-def list_entries(thread: Thread, sink: Sink, x: Source, entries: Entries) -> bool:
-    """Fill `entries` with the next block. False after the last."""
-    sample, count, shape = entries.next_sample[0], 0, x.shape
-    if not sink.adds:  # a dense gradient's rows go with their samples
-        stop = own_share(thread, sink.first, sink.stop)[1]
-        while sample < stop and count < _BLOCK:
-            for f in range(shape.fields):
-                count = _list(entries, count, sample, f, sample * shape.fields + f, 1.0, True)
-            sample += 1
-    else:
-        first_field, step = (thread.part, thread.parts) if sink.by_field else (0, 1)
-        while sample < sink.stop and count < _BLOCK:
-            for f in range(first_field, shape.fields, step):
-                field = shape.about[f]
-                first, stop = bag_of(x, sample, field)
-                share = share_of(x, first, stop, field)
-                for entry in range(first, stop):
-                    row = (
-                        sink.numbers[entry]
-                        if address_of(sink.numbers)
-                        else _target(x, entry, field, sink.starts[f])
-                    )
-                    # Sixteen neighbours go together, since narrow rows share cache lines.
-                    owner = (((row >> 4) * 0x9E3779B1) & 0xFFFFFFFF) * thread.parts >> 32
-                    weight = share * x.values[entry] if address_of(x.values) else share
-                    is_own = (row != NO_ROW) & ((sink.by_field != 0) | (owner == thread.part))
-                    count = _list(entries, count, sample, f, row, weight, is_own)
-            sample += 1
-    entries.count[0], entries.next_sample[0] = count, sample
-    return count > 0
+def _list_one_by_one(thread: Thread, sink: Sink, x: Source, entries: Entries, sample: int) -> int:
+    never_inline()
+    count = 0
+    for f in range(entries.first_field, x.shape.fields, entries.field_step):
+        first, stop = bag_of(x, sample, f)
+        share = share_of(x, first, stop, f)
+        for entry in range(first, stop):
+            row = (
+                sink.numbers[entry] if address_of(sink.numbers) else _stacked_entry(x, sink.starts, entry, f)
+            )
+            # Sixteen neighbours go to one thread, since narrow rows share cache lines.
+            owner = (((row >> 4) * 0x9E3779B1) & 0xFFFFFFFF) * thread.parts >> 32
+            entries.fields[count], entries.targets[count] = f, address_of(sink.rows + row * sink.width)
+            entries.weights[count] = share * x.values[entry] if address_of(x.values) else share
+            count += (row != NO_ROW) & (
+                (sink.by_field != 0) | (owner == thread.part)
+            )  # with no branch to miss
+    prefetch_rows(entries.targets, 0, count, 1, sink.reach)
+    return count
 
 
 @inlined
-def _list(entries: Entries, count: int, sample: int, f: int, row: int, weight: float, kept: bool) -> int:
-    """Without a branch, which would be unpredictable."""
-    entries.samples[count], entries.fields[count] = sample, f
-    entries.rows[count], entries.weights[count] = row, weight
-    return count + kept
-
-
-@inlined
-def open_entry(sink: Sink, entries: Entries, at: int) -> tuple[int, int, Reals, Any]:
-    """An entry's sample, field, row of the sink and weight. Also asks memory for a later entry's row."""
-    later = sink.rows + entries.rows[at + AHEAD] * sink.width
-    prefetch_bytes(address_of(later), sink.width * bytes_in(later))
-    return (
-        entries.samples[at],
-        entries.fields[at],
-        sink.rows + entries.rows[at] * sink.width,
-        entries.weights[at],
-    )
+def entry_at(entries: Entries, at: int) -> tuple[int, Reals, Any]:
+    """An entry's field, its row of the sink, and its weight."""
+    return entries.fields[at], pointer_to(entries.targets[at], entries.nowhere), entries.weights[at]
 
 
 @inlined
@@ -155,30 +189,35 @@ def send(sink: Sink, target: Reals, grad: Any, weight: Any, count: int) -> None:
 
 
 @Kernel
-def find_targets(thread: Thread, targets: Integers, x: Source, starts: Integers) -> None:
+def stack_rows(thread: Thread, rows: Integers, x: Source, starts: Integers) -> None:
     """Each entry's row, counted through the stacked tables."""
+    fields = x.shape.fields
     first_sample, stop_sample = own_share(thread, 0, x.batch)
     for sample in range(first_sample, stop_sample):
-        for f in range(x.shape.fields):
-            field = x.shape.about[f]
-            first, stop = bag_of(x, sample, field)
+        for f in range(0, 0 if x.shape.has_bags else fields, LANES):
+            store(rows + sample * fields + f, _stacked_fields(x, starts, sample, f), fields - f)
+        for f in range(fields if x.shape.has_bags else 0):
+            first, stop = bag_of(x, sample, f)
             for entry in range(first, stop):
-                targets[entry] = _target(x, entry, field, starts[f])
+                rows[entry] = _stacked_entry(x, starts, entry, f)
 
 
 @Kernel
 def scatter_rows(thread: Thread, sink: Sink, x: Source, grad: Source) -> None:
     """`grad` holds the samples from `sink.first` on."""
-    reader, entries = open_reader(thread, grad), open_entries(thread, sink, x)
-    while list_entries(thread, sink, x, entries):
-        for at in range(entries.count[0]):
-            sample, f, target, weight = open_entry(sink, entries, at)
-            row = read_row(reader, sample - sink.first, f)
-            if sink.width == 1 and sink.adds:
-                target[0] += row[0] * weight
-            else:
-                for d in range(0, sink.width, LANES):
-                    send(sink, target + d, load(row + d, sink.width - d), weight, sink.width - d)
+    reader, entries, width = open_reader(thread, grad), open_entries(thread, sink, x), sink.width
+    for sample in range(entries.first_sample, entries.stop_sample):
+        count = list_entries(thread, sink, x, entries, sample)
+        read_fields(reader, sample - sink.first, entries.first_field, entries.field_step)
+        if width == 1 and sink.adds:
+            for at in range(entries.first, count, entries.step):
+                f, target, weight = entry_at(entries, at)
+                target[0] += row_of(reader, f)[0] * weight
+        else:
+            for d in range(0, width, LANES):
+                for at in range(entries.first, count, entries.step):
+                    f, target, weight = entry_at(entries, at)
+                    send(sink, target + d, load(row_of(reader, f) + d, width - d), weight, width - d)
 
 
 @Kernel
@@ -188,12 +227,13 @@ def differentiate_values(thread: Thread, out: Output, x: Source, grad: Source, f
     stored = new_reals(thread, reader.pitch)
     own_first, own_stop = own_share(thread, 0, grad.batch)
     for sample in range(own_first, own_stop):
+        read_sample(grads, sample)
         for f in range(x.shape.fields):
-            field, slopes = x.shape.about[f], read_row(grads, sample, f)
-            first, stop = bag_of(x, first_sample + sample, field)
-            share = share_of(x, first, stop, field)
+            slopes = row_of(grads, f)
+            first, stop = bag_of(x, first_sample + sample, f)
+            share = share_of(x, first, stop, f)
             for entry in range(first, stop):
-                if find_row(x, entry, field) != NO_ROW:
+                if row_of_entry(x, entry, f) != NO_ROW:
                     sum_rows(reader, stored, sample, f, entry, entry + 1, share, pointer_to(0, stored))
                     total = splat(thread.zero)
                     for d in range(0, reader.width, LANES):

@@ -15,8 +15,8 @@ from fastfm.common.pieces import pieces
 from fastfm.gradients.tables import TableGradients
 from fastfm.kernels.cpu.launch import Packed, pack
 from fastfm.kernels.cpu.numbering import number_rows_
-from fastfm.kernels.cpu.scatter import Sink, differentiate_values, find_targets, scatter_rows
-from fastfm.kernels.cpu.source import source_of
+from fastfm.kernels.cpu.scatter import Sink, differentiate_values, scatter_rows, stack_rows
+from fastfm.kernels.cpu.source import reach_of, source_of
 from fastfm.kernels.cpu.threads import parts_for
 from fastfm.lookups.layout import NO_ROW, Layout
 from fastfm.lookups.lookup import Embeddings
@@ -82,7 +82,7 @@ class Sender:
         else:
             self.numbers = x.ids.new_empty(x.ids.shape, dtype=torch.int64)
             parts = parts_for(self.numbers.numel() * ENTRY_WORK // 4)
-            find_targets(parts, real, targets=self.numbers, x=self.source, starts=self.stack.starts)
+            stack_rows(parts, real, rows=self.numbers, x=self.source, starts=self.stack.starts)
             self.distinct = number_rows_(self.numbers, self.stack.bounds[-1])
         self.sums = self.numbers.new_zeros(len(self.distinct), self.width, dtype=real)
 
@@ -103,7 +103,7 @@ class Sender:
         for each in parts:
             origin = buffer.data_ptr() - each.start * self.fields * self.width * self.real.itemsize
             yield (
-                pack(Sink(origin, self.width, False, 0, 0, False, each.start, each.stop)),
+                pack(Sink(origin, self.width, 0, False, 0, 0, False, each.start, each.stop)),
                 each.stop - each.start,
             )
             self.add(buffer[: each.stop - each.start], each)
@@ -129,6 +129,7 @@ class Sender:
         sink = Sink(
             rows=0 if self.sums is None else self.sums.data_ptr(),
             width=self.width,
+            reach=reach_of(self.width * self.real.itemsize),
             adds=stack is not None,
             starts=stack.starts.data_ptr() if stack else 0,
             numbers=0 if self.numbers is None else self.numbers.data_ptr(),
@@ -189,6 +190,7 @@ def sum_by_row(rows: Tensor, values: Tensor, table_rows: int) -> tuple[Tensor, T
     sink = Sink(
         sums.data_ptr(),
         width,
+        reach_of(width * real.itemsize),
         starts=0,
         adds=True,
         numbers=numbers.data_ptr(),

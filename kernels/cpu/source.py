@@ -5,48 +5,51 @@ convolution's row within an input channel; elsewhere there is one.
 """
 
 import functools
+import math
 import struct
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastfm.kernels.cpu.launch import Integers, Packed, Reals, pack
-from fastfm.lookups.layout import NO_PADDING, NO_ROW, Layout
-from fastfm.lookups.layout import Field as LookupField
+from fastfm.kernels.cpu.compiling import inlined
+from fastfm.kernels.cpu.launch import Integers, Packed, Reals, pack, round_up
+from fastfm.kernels.cpu.vectors import LANES
+from fastfm.lookups.layout import NO_PADDING, NO_ROW, Field, Layout
 from fastfm.lookups.lookup import Lookup
 
 REAL, BFLOAT16, FLOAT16, FLOAT32 = range(4)  # how rows are stored; the last is float32 beside float64
 
 
-class Field(NamedTuple):
-    """`layout.Field`, then where the rows lie, in bytes. `by_partner`, those last four go by partner."""
+class Fields(NamedTuple):
+    """`layout.Field` by field, then where rows lie, in bytes. `by_partner`, those four go by partner."""
 
-    table: int
-    offset: int
-    size: int
-    padding: int
-    frozen: int
-    start: int
-    width: int
-    mean: int
-    address: int  # of row 0, from the first table's
-    row_stride: int
-    partner_stride: int
-    d_stride: int
+    table: Integers
+    offset: Integers
+    size: Integers
+    padding: Integers
+    frozen: Integers
+    start: Integers
+    width: Integers
+    mean: Integers
+    address: Integers  # of row 0, from the first table's
+    row_stride: Integers
+    partner_stride: Integers
+    d_stride: Integers
 
 
 class Shape(NamedTuple):
     """All of a source that stays the same from batch to batch."""
 
-    about: Annotated[Any, Field]
+    about: Integers  # the `Fields`, each as long as whole vectors. Past the last field, id 0 is padding.
     fields: int
     columns: int
     partners: int
     dim: int
     storage: int
     row_bytes: int  # as stored; 0 if a row's numbers do not lie together
+    reach: int  # see `reach_of`
     is_lookup: int  # or else a tensor, whose rows are its samples
     by_partner: int
     has_bags: int
@@ -64,6 +67,20 @@ class Source(NamedTuple):
 
 _SOURCE = struct.Struct(f"6q{8 * len(Shape.__annotations__)}s")
 NO_SOURCE = Packed(bytes(_SOURCE.size), None)
+
+
+@inlined
+def fields_of(x: Source) -> Fields:
+    at, n = x.shape.about, round_up(x.shape.fields, LANES)
+    # fmt: off
+    return Fields(at, at + n, at + 2 * n, at + 3 * n, at + 4 * n, at + 5 * n, at + 6 * n, at + 7 * n,
+                  at + 8 * n, at + 9 * n, at + 10 * n, at + 11 * n)
+    # fmt: on
+
+
+def reach_of(row_bytes: int, *strides: int) -> int:
+    """Bytes from the start of a row to within the last cache line that it may touch."""
+    return max(row_bytes - math.gcd(64, *(strides or (row_bytes,))), 0)
 
 
 def source_of(x: Tensor | Lookup | None, real: torch.dtype) -> Packed:
@@ -103,7 +120,7 @@ def source_of(x: Tensor | Lookup | None, real: torch.dtype) -> Packed:
 @functools.lru_cache(maxsize=1024)
 def _tensor_shape(size: tuple, strides: tuple, dtype: torch.dtype, real: torch.dtype) -> Packed:
     sample_stride, field_stride, *row_strides = strides
-    fields = [LookupField(f, 0, 0, NO_PADDING, NO_ROW, f, 1, False) for f in range(size[0])]
+    fields = [Field(f, 0, 0, NO_PADDING, NO_ROW, f, 1, False) for f in range(size[0])]
     places = [(f * field_stride * dtype.itemsize, (sample_stride, *row_strides)) for f in range(size[0])]
     return _shape(fields, places, size[1:], None, dtype, real)
 
@@ -128,7 +145,9 @@ def _shape(
         about.append(
             (*field, address, *(each * dtype.itemsize for each in (row_stride, partner_stride, d_stride)))
         )
-    numbers = np.array(about, np.int64)
+    numbers = np.zeros((len(Fields.__annotations__), -(-len(fields) // LANES) * LANES), np.int64)
+    numbers[:, : len(fields)] = np.array(about, np.int64).reshape(len(fields), len(numbers)).T
+    row_bytes = together * partners * dim * dtype.itemsize
     shape = Shape(
         about=numbers.ctypes.data,
         fields=len(fields),
@@ -136,7 +155,8 @@ def _shape(
         partners=partners,
         dim=dim,
         storage={torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: FLOAT32, real: REAL}[dtype],
-        row_bytes=together * partners * dim * dtype.itemsize,
+        row_bytes=row_bytes,
+        reach=reach_of(row_bytes, *numbers[-3].tolist()),
         is_lookup=layout is not None,
         by_partner=by_partner,
         has_bags=layout is not None and layout.has_bags,

@@ -188,6 +188,7 @@ _define_operator(operator.rshift, None, "ashr")
 _define_operator(operator.lt, "fcmp_ordered", "icmp_signed", "<")
 _define_operator(operator.le, "fcmp_ordered", "icmp_signed", "<=")
 _define_operator(operator.gt, "fcmp_ordered", "icmp_signed", ">")
+_define_operator(operator.ge, "fcmp_ordered", "icmp_signed", ">=")
 _define_operator(operator.eq, "fcmp_ordered", "icmp_signed", "==")
 _define_operator(operator.ne, "fcmp_unordered", "icmp_signed", "!=")
 
@@ -222,6 +223,12 @@ def lanes_in(code: Code, vector: ir.Value) -> ir.Value:
 
 def _element(like: types.Type) -> types.Type:
     return like.dtype if isinstance(like, (Pointer, Vector, types.NumberClass)) else types.unliteral(like)
+
+
+@primitive(lambda: types.none)
+def never_inline(code: Code) -> None:
+    """Keeps the function that calls this out of its callers, whose loops then keep their registers."""
+    code.function.attributes.add("noinline")
 
 
 @primitive(lambda address: types.none)
@@ -277,8 +284,10 @@ def bitcast(code: Code, vector: ir.Value) -> ir.Value:
     return code.bitcast(vector, code.llvm(code.result))
 
 
-@primitive(lambda mask, a, b: _first_vector(a, b))
+@primitive(lambda mask, a, b: _first_vector(a, b) or a)
 def where(code: Code, mask: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
+    if not isinstance(code.result, Vector):
+        return code.select(mask, a, b)
     return code.select(
         mask, *(code.as_vector(*each, code.result) for each in zip((a, b), code.types[1:], strict=True))
     )
@@ -311,7 +320,7 @@ def sum_lanes(code: Code, vector: ir.Value) -> ir.Value:
 
 @primitive(lambda mask: types.boolean)
 def any_lane(code: Code, mask: ir.Value) -> ir.Value:
-    bits = code.bitcast(mask, ir.IntType(mask.type.count))
+    bits = code.bitcast(mask, ir.IntType(getattr(mask.type, "count", 1)))
     return code.icmp_unsigned("!=", bits, bits.type(0))
 
 
