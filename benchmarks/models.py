@@ -15,6 +15,38 @@ def conv_layers(model):
     return [(layer.weight, layer.bias, layer.options["k"]) for layer in model.stack.layers]
 
 
+def attention_scores(model, x):
+    """The products `[B, P, D]`, and the attention network's `[B, P, A]` before its ReLU."""
+    i, j = torch.triu_indices(x.shape[1], x.shape[1], 1, device=x.device)
+    products = x.index_select(1, i) * x.index_select(1, j)
+    return products, F.linear(products, model.attention_weight, model.attention_bias)
+
+
+def afm(model, x):
+    products, scores = attention_scores(model, x)
+    return torch.bmm((scores.relu() @ model.projection).softmax(1)[:, None], products)[:, 0] @ model.output
+
+
+def xdeepfm(model, x):
+    maps = [x]
+    for weight in model.cin:
+        maps.append(F.conv1d((x[:, :, None] * maps[-1][:, None]).flatten(1, 2), weight.flatten(1)[..., None]))
+    return torch.cat(maps[1:], 1).sum(2) @ model.cin_output + model.mlp(x.flatten(1))
+
+
+def fmfm(model, x):
+    _, fields, dim = x.shape
+    pairs = tuple(torch.triu_indices(fields, fields, 1, device=x.device))
+    blocks = x.new_zeros(fields, fields, dim, dim).index_put(pairs, model.pair_weight)
+    return ((x.flatten(1) @ blocks.transpose(1, 2).reshape(fields * dim, -1)) * x.flatten(1)).sum(1)
+
+
+def hofm(x):
+    """Degrees 2 and 3, from power sums."""
+    one, two, three = x.sum(1), x.square().sum(1), x.pow(3).sum(1)
+    return ((one.square() - two) / 2 + (one.pow(3) - 3 * one * two + 2 * three) / 6).sum(1)
+
+
 def interaction(name, model, fields):
     """From `[B, F, D]` embeddings to the logits, less the bias and the first-order term."""
     pairs, mask = peers.pair_positions(fields, DEVICE), torch.ones(fields, fields, device=DEVICE).triu(1)
@@ -26,6 +58,10 @@ def interaction(name, model, fields):
         "DeepFM": lambda x: peers.fm(x) + model.mlp(x.flatten(1)),
         "PNN": lambda x: model.mlp(torch.cat([x.flatten(1), peers.pairwise_dot(x, pairs)], 1)),
         "CCPM": lambda x: model.mlp(peers.ccpm(x, conv_layers(model), "same", "value").flatten(1)),
+        "xDeepFM": lambda x: xdeepfm(model, x),
+        "AFM": lambda x: afm(model, x),
+        "FmFM": lambda x: fmfm(model, x),
+        "HOFM": hofm,
     }[name]
 
 
@@ -75,7 +111,9 @@ class ModelTrial:
                 if isinstance(module, torch.nn.ReLU):
                     hooks.enter_context(module.register_forward_pre_hook(note))
             self.plain(ids)
+        x = self.model.embedding.weight[ids + self.offsets]
+        if self.name == "AFM":  # among a sample's thousands of ReLUs, only the nearest few can be spared
+            settled &= attention_scores(self.model, x)[1].abs().amin((1, 2)) > 1e-7
         if self.name == "CCPM":
-            x = self.model.embedding.weight[ids + self.offsets]
             settled &= ties.untied_ccpm(x, conv_layers(self.model), "same", "value").flatten(1).all(1)
         return settled

@@ -4,7 +4,7 @@ Keywords that a model does not name go to `fastfm.nn.FieldEmbedding`: `num_embed
 place of `field_sizes`, `padding_idx`, `bag_sizes`, `sparse`, `device`, `dtype` and the rest.
 """
 
-from fastfm.models.deep import CCPM, NFM, PNN, DeepFM
-from fastfm.models.shallow import FFM, FM, FwFM
+from fastfm.models.deep import CCPM, NFM, PNN, DeepFM, xDeepFM
+from fastfm.models.shallow import AFM, FFM, FM, HOFM, FmFM, FwFM
 
-__all__ = ["CCPM", "FFM", "FM", "NFM", "PNN", "DeepFM", "FwFM"]
+__all__ = ["AFM", "CCPM", "FFM", "FM", "HOFM", "NFM", "PNN", "DeepFM", "FmFM", "FwFM", "xDeepFM"]

@@ -1,17 +1,23 @@
-"""Models that end in a multilayer perceptron, whose layer widths are `hidden`."""
+"""Models that end in a multilayer perceptron, whose layer widths are `hidden`.
+
+`dropout` acts after each of its ReLUs, in training mode.
+"""
 
 import math
+from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fastfm.common.checks import as_int
+from fastfm.common.torch_internals import children_of
 from fastfm.lookups.arguments import first_order
-from fastfm.lookups.lookup import Lookup
-from fastfm.models.shallow import FM
+from fastfm.models.shallow import FM, checked_dropout, drawn_like, first_order_term
 from fastfm.nn import CCPMStack, FieldEmbedding
+from fastfm.ops.cin import cin
 from fastfm.ops.fm import bi_interaction, fm
 from fastfm.ops.pairwise import pairwise_dot
 
@@ -19,19 +25,30 @@ from fastfm.ops.pairwise import pairwise_dot
 class MLP(nn.Sequential):
     """`[B, width]` to `[B]` through ReLU layers, on the device and in the dtype of `like`."""
 
-    def __init__(self, width: int, hidden: Sequence[int], like: Tensor) -> None:
+    def __init__(self, width: int, hidden: Sequence[int], like: Tensor, dropout: float = 0.0) -> None:
         super().__init__()
-        if not isinstance(hidden, Iterable):
-            raise TypeError(f"hidden must list a width for each layer, such as (256, 128), got {hidden!r}")
-        for size in hidden:
-            self.append(nn.Linear(width, as_int("each of hidden", size, 1))).append(nn.ReLU())
+        sizes, dropout = _widths("hidden", hidden), checked_dropout(dropout)
+        # Dropout layers take no number, so that `state_dict` has the same keys with them and without.
+        for at, size in enumerate(sizes):
+            self.add_module(str(2 * at), nn.Linear(width, size))
+            self.add_module(str(2 * at + 1), nn.ReLU())
+            if dropout:
+                self.add_module(f"dropout{at}", nn.Dropout(dropout))
             width = size
-        self.append(nn.Linear(width, 1, bias=False)).append(nn.Flatten(0)).to(like)
+        self.add_module(str(2 * len(sizes)), nn.Linear(width, 1, bias=False))
+        self.add_module(str(2 * len(sizes) + 1), nn.Flatten(0))
+        self.to(like)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):  # nn.Sequential would pass the layers to this class's constructor
+            return nn.Sequential(OrderedDict(list(children_of(self).items())[index]))
+        return super().__getitem__(index)
 
 
-def _first_order_term(x: Lookup, linear: nn.Embedding | None) -> Tensor | float:
-    weights = first_order(x, linear)
-    return 0.0 if weights is None else weights.dense().sum((1, 2))
+def _widths(name: str, given: Sequence[int]) -> list[int]:
+    if not isinstance(given, Iterable):
+        raise TypeError(f"{name} must list a width for each layer, such as (256, 128), got {given!r}")
+    return [as_int(f"each of {name}", size, 1) for size in given]
 
 
 class NFM(FM):
@@ -43,14 +60,15 @@ class NFM(FM):
         dim: int = 16,
         *,
         hidden: Sequence[int] = (128, 128),
+        dropout: float = 0.0,
         **options: Any,
     ) -> None:
         super().__init__(field_sizes, dim, **options)
-        self.mlp = MLP(dim, hidden, self.bias)
+        self.mlp = MLP(dim, hidden, self.bias, dropout)
 
     def forward(self, ids: Tensor, values: Tensor | None = None) -> Tensor:
         x = self.embedding(ids, values)
-        return self.mlp(bi_interaction(x)) + _first_order_term(x, self.linear) + self.bias
+        return self.mlp(bi_interaction(x)) + first_order_term(x, self.linear) + self.bias
 
 
 class DeepFM(FM):
@@ -62,15 +80,53 @@ class DeepFM(FM):
         dim: int = 16,
         *,
         hidden: Sequence[int] = (256, 128),
+        dropout: float = 0.0,
         **options: Any,
     ) -> None:
         super().__init__(field_sizes, dim, **options)
-        self.mlp = MLP(self.embedding.num_fields * dim, hidden, self.bias)
+        self.mlp = MLP(self.embedding.num_fields * dim, hidden, self.bias, dropout)
 
     def forward(self, ids: Tensor, values: Tensor | None = None) -> Tensor:
         x = self.embedding(ids, values)
         rows = x.dense()
         return fm(rows, first_order(x, self.linear)) + self.mlp(rows.flatten(1)) + self.bias
+
+
+class xDeepFM(FM):
+    """A compressed interaction network and an MLP over the same embeddings, plus the first-order term.
+
+    `channels` lists the feature maps of each `fastfm.cin` layer. Every map, summed over D, feeds the logit.
+    """
+
+    def __init__(
+        self,
+        field_sizes: Iterable[int] | None = None,
+        dim: int = 16,
+        *,
+        channels: Sequence[int] = (32, 32),
+        hidden: Sequence[int] = (256, 128),
+        dropout: float = 0.0,
+        **options: Any,
+    ) -> None:
+        super().__init__(field_sizes, dim, **options)
+        fields, sizes = self.embedding.num_fields, _widths("channels", channels)
+        if not sizes:
+            raise ValueError(f"channels must list at least one layer, got {channels!r}")
+        self.cin = nn.ParameterList(
+            drawn_like(self.bias, (size, fields, before), fields * before)
+            for before, size in pairwise([fields, *sizes])
+        )
+        self.cin_output = drawn_like(self.bias, (sum(sizes),), sum(sizes))
+        self.mlp = MLP(fields * dim, hidden, self.bias, dropout)
+
+    def forward(self, ids: Tensor, values: Tensor | None = None) -> Tensor:
+        x = self.embedding(ids, values)
+        rows, maps, pooled = x.dense(), None, []
+        for weight in self.cin:
+            maps = cin(rows, maps, weight)
+            pooled.append(maps.sum(2))
+        logits = (torch.cat(pooled, 1) * self.cin_output).sum(1) + self.mlp(rows.flatten(1))
+        return logits + first_order_term(x, self.linear) + self.bias
 
 
 class PNN(nn.Module):
@@ -82,13 +138,14 @@ class PNN(nn.Module):
         dim: int = 16,
         *,
         hidden: Sequence[int] = (128, 128),
+        dropout: float = 0.0,
         **options: Any,
     ) -> None:
         super().__init__()
         self.embedding = FieldEmbedding(field_sizes, dim, **options)
         self.bias = nn.Parameter(self.embedding.weight.new_zeros(1))
         fields = self.embedding.num_fields
-        self.mlp = MLP(fields * dim + math.comb(fields, 2), hidden, self.bias)
+        self.mlp = MLP(fields * dim + math.comb(fields, 2), hidden, self.bias, dropout)
 
     def forward(self, ids: Tensor, values: Tensor | None = None) -> Tensor:
         rows = self.embedding(ids, values).dense()
@@ -114,6 +171,7 @@ class CCPM(FM):
         order: str = "value",
         hidden: Sequence[int] = (256,),
         linear: bool = True,
+        dropout: float = 0.0,
         **options: Any,
     ) -> None:
         super().__init__(field_sizes, dim, **options)
@@ -128,8 +186,8 @@ class CCPM(FM):
             padding=padding,
             order=order,
         ).to(self.bias)
-        self.mlp = MLP(channels[-1] * self.stack.k[-1] * dim, hidden, self.bias)
+        self.mlp = MLP(channels[-1] * self.stack.k[-1] * dim, hidden, self.bias, dropout)
 
     def forward(self, ids: Tensor, values: Tensor | None = None) -> Tensor:
         x = self.embedding(ids, values)
-        return self.mlp(self.stack(x).flatten(1)) + _first_order_term(x, self.linear) + self.bias
+        return self.mlp(self.stack(x).flatten(1)) + first_order_term(x, self.linear) + self.bias

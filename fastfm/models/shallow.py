@@ -1,15 +1,37 @@
-"""Models that are one fused op and a bias."""
+"""Models with no multilayer perceptron."""
 
 import math
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fastfm.common.checks import as_int
+from fastfm.lookups.arguments import first_order
+from fastfm.lookups.lookup import Lookup
 from fastfm.nn import FactorizationMachine
+from fastfm.ops.afm import afm, dropout_options
+from fastfm.ops.bilinear import bilinear
 from fastfm.ops.ffm import ffm
+from fastfm.ops.fm import fm
+from fastfm.ops.hofm import hofm
 from fastfm.ops.pairwise import fwfm
+
+
+def first_order_term(x: Lookup, linear: nn.Embedding | None) -> Tensor | float:
+    weights = first_order(x, linear)
+    return 0.0 if weights is None else weights.dense().sum((1, 2))
+
+
+def checked_dropout(dropout: float) -> float:
+    dropout_options(dropout)
+    return float(dropout)
+
+
+def drawn_like(like: Tensor, shape: tuple[int, ...], inputs: int) -> nn.Parameter:
+    """Weights that start as those of an `nn.Linear` with so many inputs."""
+    return nn.Parameter(like.new_empty(shape).uniform_(-(inputs**-0.5), inputs**-0.5))
 
 
 class FM(FactorizationMachine):
@@ -42,3 +64,63 @@ class FwFM(FM):
 
     def forward(self, ids: Tensor, values: Tensor | None = None) -> Tensor:
         return fwfm(self.embedding(ids, values), self.pair_weight, self.linear) + self.bias
+
+
+class FmFM(FM):
+    """The field-matrixed FM: a learned `[D, D]` matrix for each pair of fields, starting as the identity."""
+
+    def __init__(self, field_sizes: Iterable[int] | None = None, dim: int = 16, **options: Any) -> None:
+        super().__init__(field_sizes, dim, **options)
+        pairs = math.comb(self.embedding.num_fields, 2)
+        self.pair_weight = nn.Parameter(torch.diag_embed(self.bias.new_ones(pairs, dim)))
+
+    def forward(self, ids: Tensor, values: Tensor | None = None) -> Tensor:
+        x = self.embedding(ids, values)
+        return bilinear(x, self.pair_weight) + first_order_term(x, self.linear) + self.bias
+
+
+class HOFM(FM):
+    """The higher-order FM: every set of 2 to `degree` fields interacts, through one embedding per id."""
+
+    def __init__(
+        self, field_sizes: Iterable[int] | None = None, dim: int = 16, *, degree: int = 3, **options: Any
+    ) -> None:
+        super().__init__(field_sizes, dim, **options)
+        self.degree = as_int("degree", degree, 2)
+
+    def forward(self, ids: Tensor, values: Tensor | None = None) -> Tensor:
+        x = self.embedding(ids, values)
+        rows = x.dense()  # once: each op on the lookup would make a table gradient of its own
+        logits = fm(rows, first_order(x, self.linear)) + self.bias
+        for degree in range(3, self.degree + 1):
+            logits = logits + hofm(rows, degree)
+        return logits
+
+
+class AFM(FM):
+    """The attentional FM: a network of width `attention` weighs the pairs of each sample.
+
+    `dropout` acts on those weights, in training mode.
+    """
+
+    def __init__(
+        self,
+        field_sizes: Iterable[int] | None = None,
+        dim: int = 16,
+        *,
+        attention: int = 16,
+        dropout: float = 0.0,
+        **options: Any,
+    ) -> None:
+        super().__init__(field_sizes, dim, **options)
+        width, self.dropout = as_int("attention", attention, 1), checked_dropout(dropout)
+        self.attention_weight = drawn_like(self.bias, (width, dim), dim)
+        self.attention_bias = drawn_like(self.bias, (width,), dim)
+        self.projection = drawn_like(self.bias, (width,), width)
+        # Even attention gives each of P pairs 1 / P, so starting at P makes the untrained model an FM.
+        self.output = nn.Parameter(self.bias.new_full((dim,), math.comb(self.embedding.num_fields, 2)))
+
+    def forward(self, ids: Tensor, values: Tensor | None = None) -> Tensor:
+        x, dropout = self.embedding(ids, values), self.dropout if self.training else 0.0
+        pooled = afm(x, self.attention_weight, self.attention_bias, self.projection, dropout=dropout)
+        return (pooled * self.output).sum(1) + first_order_term(x, self.linear) + self.bias

@@ -8,11 +8,12 @@ from torch import Tensor, nn
 
 from fastfm.common.checks import as_int, check_choice
 from fastfm.lookups.lookup import Embeddings
+from fastfm.nn.scripting import Unscriptable
 from fastfm.ops.conv_topk import ACTIVATIONS, conv_padding, conv_topk
 from fastfm.ops.kmax_pool import check_selection, kmax_pool, kmax_schedule
 
 
-class Conv2dSame(nn.Conv2d):
+class Conv2dSame(Unscriptable, nn.Conv2d):
     """`nn.Conv2d` that returns ceil(size / stride) along both axes; odd padding goes last."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -34,7 +35,7 @@ class Conv2dSame(nn.Conv2d):
         return F.conv2d(padded, self.weight, self.bias, self.stride, 0, self.dilation, self.groups)
 
 
-class KMaxPooling(nn.Module):
+class KMaxPooling(Unscriptable):
     """`fastfm.kmax_pool` as a module."""
 
     def __init__(self, k: int, dim: int, *, order: str = "value") -> None:
@@ -48,7 +49,7 @@ class KMaxPooling(nn.Module):
         return f"k={self.k}, dim={self.dim}, order={self.order!r}"
 
 
-class ConvTopK(nn.Module):
+class ConvTopK(Unscriptable):
     """`fastfm.conv_topk`, with the `weight` and `bias` of an `nn.Conv2d` of kernel size (height, 1)."""
 
     def __init__(
@@ -90,7 +91,7 @@ class ConvTopK(nn.Module):
         return f"{channels}, {filters}, height={height}, {options}"
 
 
-class CCPMStack(nn.Module):
+class CCPMStack(Unscriptable):
     """One `ConvTopK` per entry of `channels`: `[B, F, D]` or a lookup to `[B, channels[-1], k[-1], D]`.
 
     `k` defaults to `kmax_schedule(num_fields, len(channels))`.

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from fastfm.common.checks import as_int
 from fastfm.lookups.arguments import lookup
 from fastfm.lookups.lookup import Lookup
+from fastfm.nn.scripting import Unscriptable
 from fastfm.ops.fm import fm
 
 
-class FieldEmbedding(nn.Module):
+class FieldEmbedding(Unscriptable):
     """One table for all fields. Its forward returns a lookup, for an op to fuse.
 
     Args:
@@ -87,7 +88,7 @@ class FieldEmbedding(nn.Module):
         )
 
 
-class FactorizationMachine(nn.Module):
+class FactorizationMachine(Unscriptable):
     """Ids to `[B]` logits: a bias, the first-order term and all pairs. Options go to `FieldEmbedding`."""
 
     def __init__(

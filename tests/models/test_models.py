@@ -17,6 +17,17 @@ def ccpm(model, x):
     return model.mlp(x.flatten(1))
 
 
+def xdeepfm(model, x):
+    maps = [x]
+    for weight in model.cin:
+        maps.append(reference.cin(x, maps[-1], weight))
+    return torch.cat(maps[1:], 1).sum(2) @ model.cin_output + model.mlp(x.flatten(1))
+
+
+def afm(model, x):
+    return reference.afm(x, model.attention_weight, model.attention_bias, model.projection) @ model.output
+
+
 # Without the bias and the first-order term.
 FORMULAS = {
     "FM": lambda model, x: reference.fm(x),
@@ -26,6 +37,10 @@ FORMULAS = {
     "DeepFM": lambda model, x: reference.fm(x) + model.mlp(x.flatten(1)),
     "PNN": lambda model, x: model.mlp(torch.cat([x.flatten(1), reference.pairwise_dot(x)], 1)),
     "CCPM": ccpm,
+    "xDeepFM": xdeepfm,
+    "AFM": afm,
+    "FmFM": lambda model, x: reference.bilinear(x, model.pair_weight),
+    "HOFM": lambda model, x: reference.fm(x) + reference.hofm(x, 3),
 }
 every_model = pytest.mark.parametrize("name", models.__all__)
 
@@ -76,3 +91,41 @@ def test_ccpm_without_a_first_order_term():
     ids = random_ids(SIZES, 5, "uniform")
     assert not any(name.startswith("linear") for name in model.state_dict())
     assert_close(model(ids), ccpm(model, model.embedding.weight[ids + field_offsets(SIZES)]) + model.bias)
+
+
+@pytest.mark.parametrize("name", ["NFM", "DeepFM", "PNN", "CCPM", "xDeepFM", "AFM"])
+def test_dropout_acts_in_training_and_changes_no_key(name):
+    plain, dropping = (
+        randomised(getattr(models, name)(SIZES, DIM)),
+        getattr(models, name)(SIZES, DIM, dropout=0.5),
+    )
+    dropping.load_state_dict(plain.state_dict())
+    ids = random_ids(SIZES, 9, "uniform")
+    assert not torch.allclose(dropping(ids), plain(ids))
+    assert torch.equal(dropping.eval()(ids), plain(ids))
+    with pytest.raises(ValueError, match="dropout must be a number from 0 to 1"):
+        getattr(models, name)(SIZES, DIM, dropout=1.5)
+
+
+@pytest.mark.parametrize("dropout", [0, 0.5])
+def test_the_mlp_keeps_its_keys_and_can_be_sliced(dropout):
+    mlp, x = models.DeepFM(SIZES, DIM, hidden=(5, 3), dropout=dropout).mlp.eval(), torch.randn(2, 16)
+    assert list(mlp.state_dict()) == ["0.weight", "0.bias", "2.weight", "2.bias", "4.weight"]
+    assert mlp[:-2](x).shape == (2, 3) and mlp[:-2][0] is mlp[0]
+    assert torch.equal(mlp[-2:](mlp[:-2](x)), mlp(x))
+
+
+def test_untrained_fmfm_and_hofm_of_degree_two_are_the_fm():
+    machine, ids = randomised(models.FM(SIZES, DIM)), random_ids(SIZES, 5, "uniform")
+    for model in (models.FmFM(SIZES, DIM), models.HOFM(SIZES, DIM, degree=2)):
+        model.load_state_dict(machine.state_dict(), strict=False)
+        assert_close(model(ids), machine(ids))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("HOFM", dict(degree=1)), ("AFM", dict(attention=0)), ("xDeepFM", dict(channels=()))],
+)
+def test_sizes_that_cannot_work(name, options):
+    with pytest.raises(ValueError, match=f"{next(iter(options))} must"):
+        getattr(models, name)(SIZES, DIM, **options)

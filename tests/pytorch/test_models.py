@@ -32,3 +32,11 @@ def test_models_trace_for_every_batch_size(tracer):
     inputs = sample(9)[:1]
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_agree(run(traced, owner, inputs), run(model, model, inputs))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_scripting_says_to_export():
+    layers = fastfm.nn.KMaxPooling(2, 1), fastfm.nn.ConvTopK(1, 1, 2, 2), fastfm.nn.Conv2dSame(1, 1, 2)
+    for module in (*EveryModel().values(), *layers):
+        with pytest.raises(RuntimeError, match=r"use torch\.export"):
+            torch.jit.script(nn.Sequential(module))
