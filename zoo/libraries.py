@@ -7,7 +7,7 @@ import types
 
 import pytest
 
-PEERS = ("deepctr_torch", "fuxictr", "onnxruntime", "torch_rechub", "torchfm", "torchrec")
+PEERS = ("deepctr_torch", "fuxictr", "onnxruntime", "recbole", "torch_rechub", "torchfm", "torchrec")
 
 
 def require(name):

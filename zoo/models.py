@@ -4,6 +4,8 @@ Each builder returns a model and a function from `[B, F]` ids to that model's ar
 a model also gets every other kind of field that its library has, derived from the same ids.
 """
 
+from types import SimpleNamespace
+
 import torch
 from torch import nn
 
@@ -21,9 +23,15 @@ def number(ids, dtype):
     return (ids[:, 1] - 1).to(dtype) / 4
 
 
+def maps(hidden):
+    """The sizes of a CIN's layers."""
+    return [hidden[-1] // 2] * 2
+
+
 def torchfm(name, sizes, dim, hidden, mixed):
     deep = dict(mlp_dims=hidden, dropout=0.0)
     twice = dict(mlp_dims=hidden, dropouts=(0.0, 0.0))
+    attention = dict(atten_embed_dim=dim, num_heads=2, num_layers=1)
     module, cls, options = {
         "FM": ("fm", "FactorizationMachineModel", {}),
         "FFM": ("ffm", "FieldAwareFactorizationMachineModel", {}),
@@ -32,8 +40,22 @@ def torchfm(name, sizes, dim, hidden, mixed):
         "FNFM": ("fnfm", "FieldAwareNeuralFactorizationMachineModel", twice),
         "PNN": ("pnn", "ProductNeuralNetworkModel", deep),
         "DCN": ("dcn", "DeepCrossNetworkModel", dict(deep, num_layers=1)),
+        "OPNN": ("pnn", "ProductNeuralNetworkModel", dict(deep, method="outer")),
+        "xDeepFM": (
+            "xdfm",
+            "ExtremeDeepFactorizationMachineModel",
+            dict(deep, cross_layer_sizes=maps(hidden)),
+        ),
+        "AFM": ("afm", "AttentionalFactorizationMachineModel", dict(attn_size=dim, dropouts=(0.0, 0.0))),
+        "LR": ("lr", "LogisticRegressionModel", {}),
+        "WD": ("wd", "WideAndDeepModel", deep),
+        "FNN": ("fnn", "FactorizationSupportedNeuralNetworkModel", deep),
+        "NCF": ("ncf", "NeuralCollaborativeFiltering", dict(deep, user_field_idx=[0], item_field_idx=[1])),
+        "AFN": ("afn", "AdaptiveFactorizationNetwork", dict(twice, LNN_dim=hidden[-1])),
+        "AutoInt": ("afi", "AutomaticFeatureInteractionModel", dict(twice, **attention)),
     }[name]
-    return getattr(require(f"torchfm.model.{module}"), cls)(sizes, dim, **options), lambda ids, dtype: (ids,)
+    model = getattr(require(f"torchfm.model.{module}"), cls)(sizes, *[dim] * (name != "LR"), **options)
+    return model, lambda ids, dtype: (ids,)
 
 
 def deepctr(name, sizes, dim, hidden, mixed, **options):
@@ -47,10 +69,13 @@ def deepctr(name, sizes, dim, hidden, mixed, **options):
 
         columns[1:1] = [] if name == "CCPM" else [inputs.DenseFeat("price")]
         columns += [sequence("a", "mean"), sequence("b", "sum"), sequence("c", "mean", "length")]
+    if name == "OPNN":
+        name, options["use_outter"] = "PNN", True
+    if name == "xDeepFM":
+        options.setdefault("cin_layer_size", maps(hidden))
     if name != "AFM":
         options["afn_dnn_hidden_units" if name == "AFN" else "dnn_hidden_units"] = hidden
     else:
-        options["use_attention"] = False
         columns = [column for column in columns if column.name != "price"]
     model = getattr(require("deepctr_torch.models"), name)(
         *[columns] * (1 if name == "PNN" else 2), **options
@@ -74,7 +99,8 @@ class FuxiModel(nn.Module):
         super().__init__()
         layers, fields = require("fuxictr.pytorch.layers"), features.num_fields
         self.embedding = layers.FeatureEmbedding(features, dim)
-        self.fm = layers.FactorizationMachine(features) if name.endswith("FM") and name != "NFM" else None
+        self.fm = layers.FactorizationMachine(features) if name in ("FM", "DeepFM") else None
+        self.cin = layers.CompressedInteractionNet(fields, maps(hidden)) if name == "xDeepFM" else None
         if name == "CCPM":
             self.inner = nn.Sequential(nn.Unflatten(1, (1, fields)))
             for before, after, height, k in [(1, 4, 3, max(3, fields // 2)), (4, 2, 2, 3)]:
@@ -88,6 +114,12 @@ class FuxiModel(nn.Module):
         elif name == "PNN":
             self.inner = layers.InnerProductInteraction(fields, "inner_product")
             width = self.inner.interaction_units
+        elif name == "FiBiNET":
+            senet = layers.SqueezeExcitation(fields)
+            self.inner = nn.Sequential(senet, layers.BilinearInteractionV2(fields, dim))
+            width = self.inner[1].interact_dim * dim
+        elif name == "DCN":
+            self.inner, width = nn.Sequential(nn.Flatten(), layers.CrossNet(fields * dim, 1)), fields * dim
         else:
             self.inner, width = nn.Identity(), fields * dim
         self.mlp = None if name == "FM" else layers.MLP_Block(width, list(hidden), output_dim=1)
@@ -95,6 +127,7 @@ class FuxiModel(nn.Module):
     def forward(self, inputs):
         embedded = self.embedding(inputs)
         logits = 0 if self.fm is None else self.fm(inputs, embedded)
+        logits = logits if self.cin is None else logits + self.cin(embedded)
         return (logits if self.mlp is None else logits + self.mlp(self.inner(embedded).flatten(1))).sigmoid()
 
 
@@ -122,7 +155,7 @@ def named_inputs(ids, dtype, sizes, mixed):
     return (named,)
 
 
-def fuxictr(name, sizes, dim, hidden, mixed):
+def fuxictr(name, sizes, dim, hidden, mixed, **options):
     features = fuxi_features(sizes, mixed)
     if name == "CCPM":  # its numeric fields are float32 whatever the model is
         features.features.pop("price", None)
@@ -132,6 +165,9 @@ def fuxictr(name, sizes, dim, hidden, mixed):
         (named,) = named_inputs(ids, dtype, sizes, mixed)
         return ({key: value for key, value in named.items() if key in features.features},)
 
+    if name in ("FmFM", "HOFM", "FFM", "AFM"):
+        zoo = require("zoo.fuxictr_zoo")
+        return zoo.Predictions(getattr(zoo, name)(features, dim, **options)), arguments
     return FuxiModel(name, features, dim, hidden), arguments
 
 
@@ -150,6 +186,8 @@ def rechub(name, sizes, dim, hidden, mixed):
         ]
     if name == "DeepFFM":
         model = models.DeepFFM(fields(1), fields(dim, len(sizes)), dim, mlp)
+    elif name == "FiBiNET":
+        model = models.FiBiNet(features, mlp)
     elif name == "AFM":
         model = models.AFM(features, dim)
     else:
@@ -178,7 +216,58 @@ def torchrec(name, sizes, dim, hidden, mixed):
     return require("torchrec.models.dlrm").DLRM(collection, 2, [dim], [*hidden, 1]), arguments
 
 
-BUILDERS = {builder.__name__: builder for builder in (torchfm, deepctr, fuxictr, rechub, torchrec)}
+class Settings(dict):
+    """As RecBole's `Config`, whose unset entries are None."""
+
+    def __missing__(self, key):
+        return None
+
+    def __getattr__(self, key):
+        return self[key]
+
+
+def recbole(name, sizes, dim, hidden, mixed, **options):
+    kinds, outer = require("recbole.utils").FeatureType, name == "OPNN"
+    rows = {f"c{f}": size for f, size in enumerate(sizes)}
+    types = dict.fromkeys(rows, kinds.TOKEN)
+    if mixed and name != "FFM":
+        rows |= dict(a=sizes[0], price=sizes[2])
+        types |= dict(a=kinds.TOKEN_SEQ, price=kinds.FLOAT)
+    dataset = SimpleNamespace(fields=lambda source: list(rows), field2type=types, num=rows.get)
+    settings = Settings(
+        LABEL_FIELD="label",
+        device="cpu",
+        numerical_features=["price"],
+        embedding_size=dim,
+        mlp_hidden_size=list(hidden),
+        attention_size=dim,
+        reg_weight=1e-4,
+        use_inner=True,
+        use_outer=outer,
+        cin_layer_size=maps(hidden),
+        cross_layer_num=1,
+        structure="stacked",
+        n_layers=1,
+        num_heads=2,
+        order_list=[dim],
+        dropout_probs=[0.0] * 3,
+    )
+    settings |= dict.fromkeys(
+        ["dropout_prob", "hidden_dropout_prob", "attn_dropout_prob", "drop_ex", "drop_im"], 0.0
+    )
+    settings |= options
+
+    def arguments(ids, dtype):
+        (named,) = named_inputs(ids, dtype, sizes, False)
+        if mixed:  # a float field is a value and its bucket
+            named |= dict(a=bag(ids, sizes[0]), price=torch.stack([number(ids, dtype), ids[:, 2]], 1))
+        return (named,)
+
+    cls = getattr(require("recbole.model.context_aware_recommender"), "PNN" if outer else name)
+    return cls(settings, dataset), arguments
+
+
+BUILDERS = {builder.__name__: builder for builder in (torchfm, deepctr, fuxictr, recbole, rechub, torchrec)}
 
 
 def build(label, sizes, dim, hidden, mixed=False, **options):

@@ -7,15 +7,55 @@ import torch
 from torch import Tensor
 
 from fastfm.common.checks import sum_dtype
-from fastfm.common.torch_internals import children_of
+from fastfm.common.torch_internals import children_of, weight_of
 from fastfm.integrations.ccpm import DEEPCTR_POOL
-from fastfm.integrations.rules import is_plain, replaces
-from fastfm.integrations.shared import Bag, gather_fields, pair_dots, pair_sum, tables_obstacle
+from fastfm.integrations.interactions import (
+    ATTENTION,
+    CROSS,
+    NO_OP,
+    SENET,
+    attended,
+    compressed,
+    convolutions_obstacle,
+    kernel_obstacle,
+    linears_obstacle,
+    members,
+    outer_products,
+    pair_dots,
+    pair_sum,
+    through_linears,
+)
+from fastfm.integrations.rules import is_plain, leaves, penalises, replaces
+from fastfm.integrations.shared import Bag, check_float_ids, gather_fields, tables_obstacle
 from fastfm.lookups.arguments import lookup
 from fastfm.ops.kmax_pool import kmax_pool
 
 LAYERS = "deepctr_torch.layers.interaction"
+BASE_MODEL = "deepctr_torch.models.basemodel.BaseModel"
 PAST_THE_END = -(2**62)  # stands for the ids beyond a sequence's length
+
+leaves(CROSS, LAYERS, "CrossNet", "CrossNetMix")
+leaves(
+    ATTENTION,
+    "deepctr_torch.layers",
+    "interaction.InteractingLayer",
+    "sequence.AttentionSequencePoolingLayer",
+)
+leaves(SENET, LAYERS, "SENETLayer")
+leaves(NO_OP, LAYERS, "LogTransformLayer")
+
+
+@penalises(
+    BASE_MODEL,
+    "DeepCTR's regulariser reads every row; build the model with l2_reg_embedding=0 and l2_reg_linear=0",
+)
+def _penalised(model: Any) -> list[Tensor]:
+    listed = [each for weights, l1, l2 in model.regularization_weight if l1 > 0 or l2 > 0 for each in weights]
+    return [each[1] if isinstance(each, tuple) else each for each in listed]  # some come with their names
+
+
+def _check_ids(X: Tensor, tables: list) -> None:
+    check_float_ids(X.dtype, max([weight_of(table).shape[0] for table in tables], default=0))
 
 
 def _sorted(columns: Any) -> tuple[list, list, list]:
@@ -51,6 +91,7 @@ def _embed(owner: Any, X: Tensor, single: list, multiple: list) -> Tensor:
     """`[B, F, D]`, with the single-valued fields first."""
     index, by_name = owner.feature_index, children_of(owner.embedding_dict)
     tables = [by_name[column.embedding_name] for column in (*single, *multiple)]
+    _check_ids(X, tables)
     ids, bags, values = _slices(X, index, single), {}, {}
     for field, column in enumerate(multiple, len(single)):
         (piece,) = _slices(X, index, [column])
@@ -66,8 +107,9 @@ def _embed(owner: Any, X: Tensor, single: list, multiple: list) -> Tensor:
 
 
 @replaces(
-    "deepctr_torch.models.basemodel.BaseModel",
+    BASE_MODEL,
     "lookup",
+    skips=("forward",),
     method="input_from_feature_columns",
     obstacle=lambda model: _obstacle(model, _sorted(model.dnn_feature_columns)[1]),
 )
@@ -118,6 +160,7 @@ def _pairs_obstacle(model: Any) -> str | None:
     "lookup of the field-aware tables",
     method="_ONN__input_from_second_order_column",
     obstacle=_pairs_obstacle,
+    skips=("forward",),
 )
 def _field_aware(
     model: Any, X: Tensor, feature_columns: Any, second_order_embedding_dict: Any
@@ -127,9 +170,11 @@ def _field_aware(
     ids = {name: X[:, model.feature_index[name][0]] for name in names}
     pairs = list(combinations(names, 2))
     layers = [second_order_embedding_dict["+".join(pair)] for pair in pairs]
+    sides = [each.emb1 for each in layers], [each.emb2 for each in layers]
+    _check_ids(X, [*sides[0], *sides[1]])
     left, right = (
         lookup(torch.stack([ids[pair[side]] for pair in pairs], 1).long(), tables).dense()
-        for side, tables in enumerate([[each.emb1 for each in layers], [each.emb2 for each in layers]])
+        for side, tables in enumerate(sides)
     )
     return [(left * right).flatten(1).unsqueeze(1)]  # its one caller joins the pairs side by side
 
@@ -145,6 +190,13 @@ def _bi_interaction(layer: Any, inputs: Tensor) -> Tensor | None:
     return None if pooled is None else pooled.unsqueeze(1)
 
 
+def _joined(fields: list[Tensor]) -> Tensor | None:
+    """`[B, F, D]` from a `[B, 1, D]` for each field."""
+    return (
+        None if any(each.ndim != 3 or each.shape[1] != 1 for each in fields) else torch.cat(list(fields), 1)
+    )
+
+
 @replaces(
     f"{LAYERS}.InnerProductLayer",
     "pairwise_dot",
@@ -153,9 +205,43 @@ def _bi_interaction(layer: Any, inputs: Tensor) -> Tensor | None:
     ),
 )
 def _inner_product(layer: Any, inputs: list[Tensor]) -> Tensor | None:
-    if any(field.ndim != 3 or field.shape[1] != 1 for field in inputs):
+    x = _joined(inputs)
+    return None if x is None else pair_dots(x).unsqueeze(2)
+
+
+@replaces(f"{LAYERS}.OutterProductLayer", "bilinear or pairwise_dot", obstacle=kernel_obstacle)
+def _outer_product(layer: Any, inputs: list[Tensor]) -> Tensor | None:
+    x = _joined(inputs)
+    return None if x is None else outer_products(x, layer.kernel)
+
+
+@replaces(
+    f"{LAYERS}.BilinearInteraction",
+    "bilinear",
+    obstacle=lambda layer: linears_obstacle(members(layer.bilinear), bias=False),
+)
+def _bilinear(layer: Any, inputs: Tensor) -> Tensor | None:
+    return through_linears(inputs, layer.bilinear, layer.bilinear_type)
+
+
+@replaces(f"{LAYERS}.CIN", "cin", obstacle=lambda layer: convolutions_obstacle(layer.conv1ds))
+def _compressed(layer: Any, inputs: Tensor) -> Tensor | None:
+    activation = None if isinstance(layer.activation, str) else layer.activation
+    return compressed(inputs, layer.conv1ds, activation, layer.split_half, hidden_first=True)
+
+
+@replaces(
+    f"{LAYERS}.AFMLayer",
+    "afm, in training",
+    remarks=lambda layer: ["in evaluation: it keeps normalized_att_score, which afm never forms"],
+)
+def _attention(layer: Any, inputs: list[Tensor]) -> Tensor | None:
+    x = _joined(inputs) if layer.training else None
+    pooled = None if x is None else attended(x, layer.attention_W.t(), layer.attention_b, layer.projection_h)
+    if pooled is None:
         return None
-    return pair_dots(torch.cat(list(inputs), 1)).unsqueeze(2)
+    layer.normalized_att_score = None  # or an earlier batch's would pass for this one's
+    return layer.dropout(pooled) @ layer.projection_p
 
 
 @replaces(DEEPCTR_POOL, "kmax_pool")

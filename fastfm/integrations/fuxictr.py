@@ -3,19 +3,87 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fastfm.common.torch_internals import children_of
+from fastfm.common.torch_internals import children_of, weight_of
 from fastfm.integrations.ccpm import FUXICTR_POOL
-from fastfm.integrations.rules import is_plain, leaves, replaces
-from fastfm.integrations.shared import Bag, gather_fields, pair_sum, row_type, table_obstacle
+from fastfm.integrations.interactions import (
+    ATTENTION,
+    CROSS,
+    NO_OP,
+    PER,
+    SENET,
+    compressed,
+    convolutions_obstacle,
+    pair_sum,
+    through_matrices,
+)
+from fastfm.integrations.rules import class_name, is_plain, leaves, penalises, replaces
+from fastfm.integrations.shared import (
+    TABLE_CLASSES,
+    Bag,
+    check_float_ids,
+    gather_fields,
+    row_type,
+    table_obstacle,
+)
 from fastfm.ops.kmax_pool import kmax_pool
 from fastfm.ops.pairwise import pairwise_dot
+from fastfm.optim.clip import clip_grad_norm_
 
 LAYERS = "fuxictr.pytorch.layers"
+BASE_MODEL = "fuxictr.pytorch.models.rank_model.BaseModel"
 TABLES = f"{LAYERS}.embeddings.feature_embedding.FeatureEmbeddingDict"
+INNER_PRODUCT = f"{LAYERS}.interactions.inner_product.InnerProductInteraction"
 
-leaves(TABLES, "FuxiCTR's regulariser finds it by its exact type; it is fused only inside a FeatureEmbedding")
+leaves(
+    "FuxiCTR's regulariser finds it by its exact type; it is fused only inside a FeatureEmbedding",
+    *TABLES.rsplit(".", 1),
+)
+leaves(CROSS, f"{LAYERS}.interactions.cross_net", "CrossNet", "CrossNetV2", "CrossNetMix")
+leaves(
+    NO_OP,
+    f"{LAYERS}.interactions",
+    "holographic_interaction.HolographicInteraction",
+    "interaction_machine.InteractionMachine",
+)
+leaves(SENET, f"{LAYERS}.attentions", "squeeze_excitation.SqueezeExcitation")
+leaves(
+    ATTENTION,
+    f"{LAYERS}.attentions",
+    "dot_product_attention.ScaledDotProductAttention",
+    "target_attention.DIN_Attention",
+)
+
+
+@penalises(BASE_MODEL, "FuxiCTR's regulariser reads every row; build the model without embedding_regularizer")
+def _penalised(model: Any) -> list[Tensor]:
+    holders = [module for module in model.modules() if class_name(type(module)) == TABLES]
+    embeddings = {each for holder in holders for each in holder.parameters()}
+    return [
+        each
+        for each in model.parameters()
+        if (model._embedding_regularizer if each in embeddings else model._net_regularizer)
+    ]
+
+
+def _has_sparse_table(model: Any) -> bool:
+    return any(isinstance(module, TABLE_CLASSES) and module.sparse for module in model.modules())
+
+
+@replaces(
+    BASE_MODEL, "train_step clips sparse gradients too", method="train_step", concerns=_has_sparse_table
+)
+def _train_step(model: Any, batch_data: Any) -> Tensor | None:
+    """FuxiCTR always clips, with torch's function, which fails on a sparse gradient."""
+    if not _has_sparse_table(model):
+        return None
+    model.optimizer.zero_grad()
+    loss = model.compute_loss(model.forward(batch_data), model.get_labels(batch_data))
+    loss.backward()
+    clip_grad_norm_(model.parameters(), model._max_gradient_norm)
+    model.optimizer.step()
+    return loss
 
 
 def _field_obstacle(kind: str, table: Any, encoder: Any) -> str | None:
@@ -68,7 +136,11 @@ def _listed(spec: dict, key: str, wanted: Any) -> bool:
 
 
 @replaces(
-    f"{LAYERS}.embeddings.feature_embedding.FeatureEmbedding", "lookup", obstacle=_obstacle, remarks=_remarks
+    f"{LAYERS}.embeddings.feature_embedding.FeatureEmbedding",
+    "lookup",
+    obstacle=_obstacle,
+    remarks=_remarks,
+    covers=("embedding_layer",),
 )
 def _embedding(
     layer: Any, X: dict, feature_source: Any = (), feature_type: Any = (), flatten_emb: bool = False
@@ -82,6 +154,9 @@ def _embedding(
             for name in names
             if _listed(specs[name], "source", feature_source) and _listed(specs[name], "type", feature_type)
         ]
+    for name in names:
+        if X[name].is_floating_point() and isinstance(layers[name], nn.Embedding):
+            check_float_ids(X[name].dtype, weight_of(layers[name]).shape[0])
     tables, others = _divide(holder, names)
     ids, bags, values, zeros = [], {}, {}, None
     for field, name in enumerate(tables):
@@ -111,7 +186,7 @@ def _interaction_obstacle(layer: Any) -> str | None:
 
 
 @replaces(
-    f"{LAYERS}.interactions.inner_product.InnerProductInteraction",
+    INNER_PRODUCT,
     "fm, bi_interaction or pairwise_dot",
     obstacle=_interaction_obstacle,
 )
@@ -121,6 +196,27 @@ def _interaction(layer: Any, feature_emb: Tensor) -> Tensor | None:
     fields = feature_emb.shape[1]
     every_pair = feature_emb.ndim == 3 and layer.interaction_units == fields * (fields - 1) // 2
     return pairwise_dot(feature_emb) if every_pair else None
+
+
+@replaces(f"{LAYERS}.interactions.bilinear_interaction.BilinearInteraction", "bilinear")
+def _bilinear(layer: Any, feature_emb: Tensor) -> Tensor | None:
+    return through_matrices(feature_emb, layer.bilinear_W, PER[layer.bilinear_type], "none")
+
+
+@replaces(f"{LAYERS}.interactions.bilinear_interaction.BilinearInteractionV2", "bilinear")
+def _indexed_bilinear(layer: Any, feature_emb: Tensor) -> Tensor | None:
+    fields = feature_emb.shape[1]
+    return _bilinear(layer, feature_emb) if layer.triu_index.shape[1] == fields * (fields - 1) // 2 else None
+
+
+@replaces(
+    f"{LAYERS}.interactions.compressed_interaction_net.CompressedInteractionNet",
+    "cin",
+    obstacle=lambda layer: convolutions_obstacle(layer.cin_layer),
+)
+def _compressed(layer: Any, feature_emb: Tensor) -> Tensor | None:
+    pooled = compressed(feature_emb, layer.cin_layer)
+    return None if pooled is None else layer.fc(pooled)
 
 
 @replaces(FUXICTR_POOL, "kmax_pool")

@@ -5,12 +5,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastfm.common.torch_internals import children_of
-from fastfm.integrations.rules import is_plain, replaces
-from fastfm.integrations.shared import Bag, gather_fields, pair_sum, table_obstacle, tables_obstacle
+from fastfm.common.torch_internals import children_of, weight_of
+from fastfm.integrations.interactions import (
+    ATTENTION,
+    CROSS,
+    SENET,
+    convolutions_obstacle,
+    linears_obstacle,
+    members,
+    pair_sum,
+    relu_cin,
+    through_linears,
+)
+from fastfm.integrations.rules import is_plain, leaves, replaces
+from fastfm.integrations.shared import Bag, check_float_ids, gather_fields, table_obstacle, tables_obstacle
 from fastfm.ops.ffm import ffm
 
 LAYERS = "torch_rechub.basic.layers"
+
+leaves(CROSS, LAYERS, "CrossLayer", "CrossNetwork", "CrossNetV2", "CrossNetMix")
+leaves(ATTENTION, LAYERS, "InteractingLayer", "MultiInterestSA")
+leaves(ATTENTION, "torch_rechub.models.ranking", "din.ActivationUnit")
+leaves(SENET, LAYERS, "SENETLayer", "CEN")
 
 
 def _obstacle(layer: Any) -> str | None:
@@ -55,6 +71,8 @@ def _embedding(layer: Any, x: Any, features: Any, squeeze_dim: bool = False) -> 
         named_tables.append((name, by_name[name]))
     if tables_obstacle(named_tables) is not None:
         return None
+    for piece, (_, table) in zip(ids, named_tables, strict=True):
+        check_float_ids(piece.dtype, weight_of(table).shape[0])
     embedded = _embed(ids, [table for _, table in named_tables], bags)
     if embedded is None or not squeeze_dim:
         return embedded
@@ -82,3 +100,15 @@ def _field_aware(layer: Any, x: Tensor) -> Tensor | None:
     if x.ndim != 4 or x.shape[1:3] != (layer.num_fields, layer.num_fields):
         return None
     return ffm(x, reduce="pair").unsqueeze(2) if layer.reduce_sum else ffm(x, reduce="none")
+
+
+@replaces(
+    f"{LAYERS}.BiLinearInteractionLayer",
+    "bilinear",
+    obstacle=lambda layer: linears_obstacle(members(layer.bilinear_layer), bias=False),
+)
+def _bilinear(layer: Any, x: Tensor) -> Tensor | None:
+    return through_linears(x, layer.bilinear_layer, layer.bilinear_type)
+
+
+replaces(f"{LAYERS}.CIN", "cin", obstacle=lambda layer: convolutions_obstacle(layer.conv_layers))(relu_cin)

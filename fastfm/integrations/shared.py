@@ -1,4 +1,4 @@
-"""What several libraries' rules have in common."""
+"""What several libraries' gathers have in common."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastfm.common.checks import is_autocasting
 from fastfm.common.torch_internals import is_intercepted, weight_of
 from fastfm.lookups.arguments import Table, lookup
 from fastfm.lookups.lookup import Lookup
-from fastfm.ops.fm import bi_interaction, fm
-from fastfm.ops.pairwise import pairwise_dot
+
+TABLE_CLASSES = (nn.Embedding, nn.EmbeddingBag)
 
 
 class Bag(NamedTuple):
@@ -50,6 +49,18 @@ def row_type(table: Any) -> tuple:
     return weight.shape[-1], weight.dtype, weight.device
 
 
+def check_float_ids(dtype: torch.dtype, rows: int) -> None:
+    """Refuse ids in a float dtype that cannot tell all of a field's `rows` apart."""
+    if dtype.is_floating_point:
+        largest = int(2 / torch.finfo(dtype).eps)
+        if rows - 1 > largest:
+            raise ValueError(
+                f"ids arrive as {dtype}, which rounds whole numbers above {largest:,}, and a table has "
+                f"{rows:,} rows, so different ids would read one row: pass the ids as float64 or integers, "
+                "or hash them into fewer rows. DeepCTR-Torch's fit and predict always convert to float32"
+            )
+
+
 def gather_fields(
     ids: Sequence[Tensor],
     tables: Sequence[Table],
@@ -76,18 +87,3 @@ def gather_fields(
         )
     joined = ids[0] if len(ids) == 1 and ids[0].ndim == 2 else torch.column_stack(list(ids))
     return lookup(joined.long(), tables, **options)
-
-
-def pair_sum(x: Tensor, over_width: bool) -> Tensor | None:
-    """The usual FM layer: `[B, 1]` if summed over the width too, else `[B, D]`."""
-    if x.ndim != 3:
-        return None
-    return fm(x).unsqueeze(1) if over_width else bi_interaction(x)
-
-
-def pair_dots(x: Tensor) -> Tensor:
-    """`pairwise_dot` for a layer that multiplies and sums, which autocast leaves in full precision."""
-    if not is_autocasting(x.device):
-        return pairwise_dot(x)
-    with torch.autocast(x.device.type, enabled=False):
-        return pairwise_dot(x)

@@ -7,15 +7,26 @@ from torch import Tensor, nn
 
 from fastfm.common.checks import autocast_dtype
 from fastfm.common.torch_internals import children_of
+from fastfm.integrations.interactions import CROSS, NO_OP
 from fastfm.integrations.rules import is_plain, leaves, replaces
 from fastfm.integrations.shared import tables_obstacle
 from fastfm.lookups.arguments import lookup
 from fastfm.ops.pairwise import pairwise_dot
 
 leaves(
-    "torchrec.modules.deepfm.FactorizationMachine",
     "it flattens the fields into one vector first, so it is not the standard FM",
+    "torchrec.modules.deepfm",
+    "FactorizationMachine",
 )
+leaves(
+    CROSS,
+    "torchrec.modules.crossnet",
+    "CrossNet",
+    "LowRankCrossNet",
+    "VectorCrossNet",
+    "LowRankMixtureCrossNet",
+)
+leaves(NO_OP, "torchrec.models.dlrm", "InteractionProjectionArch")
 
 
 def _obstacle(arch: Any) -> str | None:
