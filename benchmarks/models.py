@@ -31,7 +31,7 @@ def xdeepfm(model, x):
     maps = [x]
     for weight in model.cin:
         maps.append(F.conv1d((x[:, :, None] * maps[-1][:, None]).flatten(1, 2), weight.flatten(1)[..., None]))
-    return torch.cat(maps[1:], 1).sum(2) @ model.cin_output + model.mlp(x.flatten(1))
+    return torch.cat(maps[1:], 1).sum(2) @ model.output + model.mlp(x.flatten(1))
 
 
 def fmfm(model, x):
@@ -41,10 +41,11 @@ def fmfm(model, x):
     return ((x.flatten(1) @ blocks.transpose(1, 2).reshape(fields * dim, -1)) * x.flatten(1)).sum(1)
 
 
-def hofm(x):
+def hofm(model, x):
     """Degrees 2 and 3, from power sums."""
     one, two, three = x.sum(1), x.square().sum(1), x.pow(3).sum(1)
-    return ((one.square() - two) / 2 + (one.pow(3) - 3 * one * two + 2 * three) / 6).sum(1)
+    pairs, triples = (one.square() - two) / 2, (one.pow(3) - 3 * one * two + 2 * three) / 6
+    return torch.stack([pairs.sum(1), triples.sum(1)], 1) @ model.output
 
 
 def interaction(name, model, fields):
@@ -61,7 +62,7 @@ def interaction(name, model, fields):
         "xDeepFM": lambda x: xdeepfm(model, x),
         "AFM": lambda x: afm(model, x),
         "FmFM": lambda x: fmfm(model, x),
-        "HOFM": hofm,
+        "HOFM": lambda x: hofm(model, x),
     }[name]
 
 

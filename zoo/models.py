@@ -187,7 +187,7 @@ def rechub(name, sizes, dim, hidden, mixed):
     if name == "DeepFFM":
         model = models.DeepFFM(fields(1), fields(dim, len(sizes)), dim, mlp)
     elif name == "FiBiNET":
-        model = models.FiBiNet(features, mlp)
+        model = models.FiBiNet(fields(dim), mlp)
     elif name == "AFM":
         model = models.AFM(features, dim)
     else:
@@ -195,25 +195,34 @@ def rechub(name, sizes, dim, hidden, mixed):
     return model, lambda ids, dtype: named_inputs(ids, dtype, sizes, mixed)
 
 
-def torchrec(name, sizes, dim, hidden, mixed):
+def torchrec(name, sizes, dim, hidden, mixed, pooling="SUM"):
     library = require("torchrec")
     keys = [f"c{f}" for f in range(len(sizes))]
     tables = [
-        library.EmbeddingBagConfig(size, dim, f"t{key}", feature_names=[key])
+        library.EmbeddingBagConfig(
+            size, dim, f"t{key}", feature_names=[key], pooling=library.PoolingType[pooling]
+        )
         for key, size in zip(keys, sizes, strict=True)
     ]
-    if mixed:  # a table that serves two fields, weights, and inputs in another order
+    if mixed:  # a table that serves two fields, weights, inputs in another order, and bags of 0 to 2 ids
         tables[0].feature_names.append("again")
         keys = ["again", *keys]
-    collection = library.EmbeddingBagCollection(tables, is_weighted=mixed)
+    collection = library.EmbeddingBagCollection(tables, is_weighted=mixed and pooling == "SUM")
 
     def arguments(ids, dtype):
         flat = (torch.column_stack([bag(ids, sizes[0])[:, 1], ids]) if mixed else ids).t().flatten()
+        lengths = (flat + 1) % 3 if mixed else torch.ones_like(flat)
+        flat = flat.repeat_interleave(lengths)
+        if mixed:  # so that a bag's ids differ
+            flat[::2] //= 2
         weights = (flat + 1).to(dtype) / 4 if mixed else None
-        features = library.KeyedJaggedTensor(keys, flat, weights, lengths=torch.ones_like(flat))
+        features = library.KeyedJaggedTensor(keys, flat, weights, lengths=lengths)
         return ids[:, :2].to(dtype).log1p(), features
 
-    return require("torchrec.models.dlrm").DLRM(collection, 2, [dim], [*hidden, 1]), arguments
+    cross = (1, dim) if name == "DLRM_DCN" else ()
+    return getattr(require("torchrec.models.dlrm"), name)(
+        collection, 2, [dim], [*hidden, 1], *cross
+    ), arguments
 
 
 class Settings(dict):
@@ -267,6 +276,16 @@ def recbole(name, sizes, dim, hidden, mixed, **options):
     return cls(settings, dataset), arguments
 
 
+# Each library's single-task models that need no more than categorical fields.
+MODELS = {
+    "torchfm": "LR FM FFM AFM WD FNN NCF DeepFM NFM FNFM PNN OPNN DCN xDeepFM AFN AutoInt",
+    "deepctr": "WDL DeepFM NFM AFM PNN OPNN CCPM ONN DCN DCNMix xDeepFM FiBiNET IFM DIFM AFN AutoInt",
+    "fuxictr": "FM FFM FmFM HOFM AFM DeepFM NFM PNN CCPM DCN xDeepFM FiBiNET",
+    "recbole": "LR FM FFM FwFM AFM WideDeep FNN DeepFM NFM PNN OPNN DCN DCNV2 xDeepFM AutoInt FiGNN EulerNet",
+    "rechub": "DeepFM DeepFFM AFM FiBiNET",
+    "torchrec": "DLRM DLRM_DCN",
+}
+LABELS = [f"{library}-{name}" for library, names in MODELS.items() for name in names.split()]
 BUILDERS = {builder.__name__: builder for builder in (torchfm, deepctr, fuxictr, recbole, rechub, torchrec)}
 
 

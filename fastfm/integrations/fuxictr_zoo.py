@@ -64,10 +64,14 @@ def _draw(*shape: int) -> Tensor:
     return torch.randn(shape, dtype=torch.float64)
 
 
+def _stand_in(**parts: Any) -> SimpleNamespace:
+    return SimpleNamespace(_fastfm_every_set=True, **parts)
+
+
 def _whole_model(**parts: Any) -> tuple:
     """A stand-in whose input is its embeddings, and such an input."""
     common = dict(get_inputs=torch.neg, embedding_layer=torch.sin, output_activation=torch.asinh)
-    return SimpleNamespace(**common, lr_layer=lambda x: x[:, 0, :1].cos(), **parts), _draw(4, FIELDS, DIM)
+    return _stand_in(**common, lr_layer=lambda x: x[:, 0, :1].cos(), **parts), _draw(4, FIELDS, DIM)
 
 
 def _prediction(model: Any, X: Any, interaction: Tensor) -> dict[str, Tensor]:
@@ -84,6 +88,11 @@ def _check_lists(model: Any, lists: list[Tensor]) -> None:
 
 def _unlisted(model: Any) -> str | None:
     return None if getattr(model, "_fastfm_every_set", True) else "it does not list every set of fields"
+
+
+def _lists_all(model: Any, count: int, x: Tensor, size: int) -> bool:
+    """Whether the lists were checked, and one of `count` sets still suits the fields of `x`."""
+    return hasattr(model, "_fastfm_every_set") and x.ndim == 3 and count == comb(x.shape[1], size)
 
 
 def _fmfm_trials() -> Trials:
@@ -104,18 +113,22 @@ def _fmfm_trials() -> Trials:
 def _fmfm(model: Any, inputs: Any) -> dict[str, Tensor] | None:
     X, weight = model.get_inputs(inputs), model.interaction_weight
     matrices = weight if model.field_interaction_type == "matrixed" else torch.diag_embed(weight)
-    logits = through_matrices(model.embedding_layer(X), matrices, "pair", "all")
+    x = model.embedding_layer(X)
+    if not _lists_all(model, model.triu_index.shape[1], x, 2):
+        return None
+    logits = through_matrices(x, matrices, "pair", "all")
     return None if logits is None else _prediction(model, X, logits.unsqueeze(1))
 
 
 def _afm_trials() -> Trials:
-    i, j = torch.triu_indices(FIELDS, FIELDS, 1)
+    def products(x: Tensor) -> Tensor:
+        return x[:, pairs].prod(1)
+
+    pairs = vars(products)["triu_index"] = torch.triu_indices(FIELDS, FIELDS, 1)
     network = nn.Sequential(nn.Linear(DIM, 7), nn.ReLU(), nn.Linear(7, 1, bias=False), nn.Softmax(1)).double()
     parts = dict(attention=network, weight_p=nn.Linear(DIM, 1).double(), dropout2=torch.tanh)
     for use in (True, False):
-        yield _whole_model(
-            product_layer=lambda x: x[:, i] * x[:, j], dropout1=nn.Dropout(0), use_attention=use, **parts
-        )
+        yield _whole_model(product_layer=products, dropout1=nn.Dropout(0), use_attention=use, **parts)
 
 
 def _afm_obstacle(model: Any) -> str | None:
@@ -146,6 +159,8 @@ def _afm(model: Any, inputs: Any) -> dict[str, Tensor] | None:
         return None
     X, (hidden, _, score, _) = model.get_inputs(inputs), model.attention
     x = model.embedding_layer(X)
+    if not _lists_all(model, model.product_layer.triu_index.shape[1], x, 2):
+        return None
     if model.use_attention:
         pooled = attended(x, hidden.weight, hidden.bias, score.weight)
         logits = None if pooled is None else model.weight_p(model.dropout2(pooled))
@@ -157,7 +172,7 @@ def _afm(model: Any, inputs: Any) -> dict[str, Tensor] | None:
 def _hofm_trials() -> Trials:
     sets = {order: torch.tensor(list(combinations(range(FIELDS), order))) for order in (3, 4, 5)}
     columns = {(order, k): each[:, k] for order, each in sets.items() for k in range(order)}
-    model = SimpleNamespace(field_conjunction_dict=columns, device="cpu")
+    model = _stand_in(field_conjunction_dict=columns, device="cpu")
     return ((model, _draw(4, FIELDS, DIM), order) for order in sets)
 
 
@@ -178,13 +193,13 @@ def _field_sets(model: Any) -> list[Tensor]:
 )
 def _hofm(model: Any, feature_emb: Tensor, order_i: int) -> Tensor | None:
     firsts = model.field_conjunction_dict.get((order_i, 0))  # order 2 has none: it is a layer of its own
-    if firsts is None or feature_emb.ndim != 3 or len(firsts) != comb(feature_emb.shape[1], order_i):
+    if firsts is None or not _lists_all(model, len(firsts), feature_emb, order_i):
         return None
     return hofm(feature_emb, order_i).unsqueeze(1)
 
 
 def _ffm_trials() -> Trials:
-    yield SimpleNamespace(num_fields=FIELDS), list(_draw(FIELDS - 1, 4, FIELDS, DIM))
+    yield _stand_in(num_fields=FIELDS), list(_draw(FIELDS - 1, 4, FIELDS, DIM))
 
 
 @_copied("FFM", "ffm", "range num_fields torch sum", _ffm_trials, method="ffm_interaction")

@@ -35,34 +35,30 @@ def _obstacle(arch: Any) -> str | None:
         return "its tables are sharded, quantised or hooked"
     tables = children_of(collection.embedding_bags)
     reason = tables_obstacle(tables.items(), nn.EmbeddingBag)
-    if reason is None and any(table.sparse or table.padding_idx is not None for table in tables.values()):
-        return "a table has sparse or padding_idx set"
+    modes = ("sum",) if collection.is_weighted() else ("sum", "mean")
+    if reason is None and any(table.mode not in modes for table in tables.values()):
+        return "a table pools by max, or by the mean of weighted rows"
     return reason
 
 
-@replaces("torchrec.models.dlrm.SparseArch", "lookup, on batches with one id per field", obstacle=_obstacle)
+@replaces("torchrec.models.dlrm.SparseArch", "lookup", obstacle=_obstacle)
 def _embedding(arch: Any, features: Any) -> Tensor | None:
-    # A compiled graph cannot branch on the lengths.
+    # A compiled graph cannot follow all of a batch's methods.
     if torch.compiler.is_compiling() or type(features).__name__ != "KeyedJaggedTensor":
         return None
     if features.variable_stride_per_key() or features.inverse_indices_or_none() is not None:
         return None
-    collection, keys, ids = arch.embedding_bag_collection, features.keys(), features.values()
-    shape = len(keys), features.stride()
-    if ids.is_meta or len(ids) != shape[0] * shape[1] or not (features.lengths() == 1).all():
+    collection, keys, names = arch.embedding_bag_collection, features.keys(), arch.sparse_feature_names
+    if features.values().is_meta or len(set(names)) < len(names) or not set(names) <= set(keys):
         return None
-    names = arch.sparse_feature_names
-    if len(set(names)) < len(names):
-        return None
-
-    def by_field(flat: Tensor) -> Tensor:
-        rows = flat.view(shape)
-        return rows.t() if keys == names else torch.stack([rows[keys.index(name)] for name in names], 1)
-
+    if keys != names:
+        if collection.is_weighted() and features.weights().requires_grad:  # permuting would detach them
+            return None
+        features = features.permute([keys.index(name) for name in names])
     bags = zip(collection.embedding_bags.values(), collection._feature_names, strict=True)
-    tables = [bag.weight for bag, served in bags for _ in served]
-    values = by_field(features.weights()) if collection.is_weighted() else None
-    return lookup(by_field(ids), tables, values=values).dense().float()
+    tables = [bag for bag, served in bags for _ in served]
+    values = features.weights() if collection.is_weighted() else None
+    return lookup(features.values(), tables, offsets=features.offsets(), values=values).dense().float()
 
 
 @replaces("torchrec.models.dlrm.InteractionArch", "pairwise_dot")

@@ -116,7 +116,7 @@ class xDeepFM(FM):
             drawn_like(self.bias, (size, fields, before), fields * before)
             for before, size in pairwise([fields, *sizes])
         )
-        self.cin_output = drawn_like(self.bias, (sum(sizes),), sum(sizes))
+        self.output = drawn_like(self.bias, (sum(sizes),), sum(sizes))
         self.mlp = MLP(fields * dim, hidden, self.bias, dropout)
 
     def forward(self, ids: Tensor, values: Tensor | None = None) -> Tensor:
@@ -125,7 +125,7 @@ class xDeepFM(FM):
         for weight in self.cin:
             maps = cin(rows, maps, weight)
             pooled.append(maps.sum(2))
-        logits = (torch.cat(pooled, 1) * self.cin_output).sum(1) + self.mlp(rows.flatten(1))
+        logits = (torch.cat(pooled, 1) * self.output).sum(1) + self.mlp(rows.flatten(1))
         return logits + first_order_term(x, self.linear) + self.bias
 
 

@@ -14,7 +14,6 @@ from fastfm.nn import FactorizationMachine
 from fastfm.ops.afm import afm, dropout_options
 from fastfm.ops.bilinear import bilinear
 from fastfm.ops.ffm import ffm
-from fastfm.ops.fm import fm
 from fastfm.ops.hofm import hofm
 from fastfm.ops.pairwise import fwfm
 
@@ -80,21 +79,22 @@ class FmFM(FM):
 
 
 class HOFM(FM):
-    """The higher-order FM: every set of 2 to `degree` fields interacts, through one embedding per id."""
+    """The higher-order FM: every set of 2 to `degree` fields interacts, through one embedding per id.
+
+    Each degree has a learned weight, starting at 1.
+    """
 
     def __init__(
         self, field_sizes: Iterable[int] | None = None, dim: int = 16, *, degree: int = 3, **options: Any
     ) -> None:
         super().__init__(field_sizes, dim, **options)
-        self.degree = as_int("degree", degree, 2)
+        self.output = nn.Parameter(self.bias.new_ones(as_int("degree", degree, 2) - 1))
 
     def forward(self, ids: Tensor, values: Tensor | None = None) -> Tensor:
         x = self.embedding(ids, values)
         rows = x.dense()  # once: each op on the lookup would make a table gradient of its own
-        logits = fm(rows, first_order(x, self.linear)) + self.bias
-        for degree in range(3, self.degree + 1):
-            logits = logits + hofm(rows, degree)
-        return logits
+        terms = torch.stack([hofm(rows, degree) for degree in range(2, len(self.output) + 2)], 1)
+        return (terms * self.output).sum(1) + first_order_term(x, self.linear) + self.bias
 
 
 class AFM(FM):

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 import fastfm
-from tests.integrations.twins import DIM, SIZES, assert_same, fused_copy, ops_behind, small
+from fastfm.integrations import rules
+from tests.integrations.twins import DIM, SIZES, assert_same, fused_copy, ops_of, small
 from zoo.libraries import require
 
 
@@ -22,7 +23,17 @@ def doubled(module, arguments, output):
 
 
 def test_no_peer_is_imported():
-    peers = "torchfm", "deepctr_torch", "fuxictr", "torch_rechub", "torchrec", "pandas", "sklearn", "triton"
+    peers = (
+        "torchfm",
+        "deepctr_torch",
+        "fuxictr",
+        "recbole",
+        "torch_rechub",
+        "torchrec",
+        "pandas",
+        "sklearn",
+        "triton",
+    )
     script = (
         "import sys, torch, fastfm; print(fastfm.fuse(torch.nn.Sequential(torch.nn.Conv2d(1, 1, 1))));"
         f"assert not set({peers}) & set(sys.modules)"
@@ -92,6 +103,7 @@ def test_a_users_own_deepctr_model_keeps_its_gather():
     [
         *("torchfm-FM", "torchfm-FFM", "deepctr-CCPM", "deepctr-ONN"),
         *("fuxictr-DeepFM", "fuxictr-CCPM", "rechub-DeepFM", "torchrec-DLRM"),
+        *("torchfm-xDeepFM", "torchfm-AFM", "rechub-FiBiNET", "fuxictr-AFM", "recbole-AFM", "recbole-FwFM"),
     ],
 )
 def test_a_hook_on_any_module_still_runs(label, when):
@@ -163,13 +175,77 @@ def test_layers_that_only_look_fusable():
     assert all(word in entry.detail for word, entry in zip(words, report.left, strict=True))
 
 
-def test_torchrec_jagged_batches():
-    original, draw = small("torchrec-DLRM", mixed=False)
-    fused = fused_copy(original)
-    dense, features = draw()
-    features.lengths()[:2] = torch.tensor([0, 2])  # as many ids as before
-    assert ops_behind(fused(dense, features)) == {"Embedding", "Pairwise"}
-    assert_same(fused, original, (dense, features))
+@pytest.mark.parametrize(
+    ("label", "layer"),
+    [
+        ("torchfm-DCN", "CrossNetwork"),
+        ("torchfm-AFN", "LNN"),
+        ("torchfm-AutoInt", "AutomaticFeatureInteractionModel"),
+        ("deepctr-DCN", "CrossNet"),
+        ("deepctr-AutoInt", "InteractingLayer"),
+        ("deepctr-FiBiNET", "SENETLayer"),
+        ("fuxictr-DCN", "CrossNet"),
+        ("fuxictr-FiBiNET", "SqueezeExcitation"),
+        ("recbole-DCN", "DCN"),
+        ("recbole-EulerNet", "EulerInteractionLayer"),
+        ("rechub-FiBiNET", "SENETLayer"),
+        ("torchrec-DLRM_DCN", "LowRankCrossNet"),
+        ("fuxictr-AFM", None),
+    ],
+)
+def test_the_report_names_the_interactions_that_were_left(label, layer):
+    assert {entry.layer for entry in fastfm.fuse(small(label, mixed=False)[0]).left} == {layer} - {None}
+
+
+def test_every_rule_names_a_class_that_exists():
+    for rule in rules._RULES:
+        module, _, name = rule.owner.rpartition(".")
+        assert rules.class_name(getattr(require(module), name)) == rule.owner
+
+
+def test_attention_dropout_keeps_torchs_mask():
+    (layer, draw), (zoo_model, named) = small("torchfm-AFM"), small("fuxictr-AFM", dropouts=(0.5, 0.5))
+    layer.afm.dropouts = 0.5, 0.5
+    for original, arguments in [(layer, draw()), (zoo_model, named())]:
+        fused = copy.deepcopy(original)
+        assert "dropout on the attention" in str(fastfm.fuse(fused))
+        assert_same(fused, original, arguments)
+    assert "Afm" in ops_of(fused.eval(), *arguments)
+
+
+def test_deepctr_attention_scores_are_never_stale():
+    original, draw = small("deepctr-AFM")
+    fused, arguments = fused_copy(original), draw()
+    for model in (fused, original):
+        model.eval()(*arguments)
+    torch.testing.assert_close(fused.fm.normalized_att_score, original.fm.normalized_att_score)
+    fused.train()(*draw())
+    assert fused.fm.normalized_att_score is None
+
+
+def test_an_edited_copy_of_a_zoo_model():
+    def other_sum(self, field_wise_emb_list):
+        return field_wise_emb_list[0].sum(1).sum(1, keepdim=True)
+
+    def clamped(self, field_wise_emb_list):  # the same on small inputs
+        rows, fields = field_wise_emb_list, range(self.num_fields)
+        dots = [(rows[i][:, j] * rows[j - 1][:, i]).sum(1, keepdim=True) for j in fields for i in range(j)]
+        return sum(dots).clamp(max=1000)
+
+    for edited in (other_sum, clamped):
+        model = small("fuxictr-FFM", mixed=False)[0].model
+        model.__class__ = type("FFM", (type(model),), dict(ffm_interaction=edited, __module__=__name__))
+        assert reasons(fastfm.fuse(model)) == {
+            "": "its ffm_interaction differs from the one that fastfm knows"
+        }
+
+
+def test_a_zoo_model_with_its_own_pairs():
+    original, draw = small("fuxictr-FmFM", mixed=False)
+    original.model.triu_index = original.model.triu_index.flip(0)
+    fused = copy.deepcopy(original)
+    assert reasons(fastfm.fuse(fused)) == {"model": "it does not list every set of fields"}
+    assert_same(fused, original, draw())
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")

@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 import fastfm
-from tests.integrations.twins import DIM, SIZES, assert_same, fused_copy, ops_behind, small
+from tests.integrations.twins import DIM, SIZES, assert_same, fused_copy, ops_of, small
 from zoo.libraries import require
+from zoo.models import build
 
 
 def test_deepctr_fit_with_its_regulariser():
@@ -54,9 +55,9 @@ def test_fuxictr_regulariser_still_finds_the_tables():
 def test_fuxictr_field_selection(options):
     model, draw = small("fuxictr-FM")
     (inputs,) = draw()
-    output = fused_copy(model.embedding)(inputs, **options)
-    assert "Dense" in ops_behind(output)
-    torch.testing.assert_close(output, model.embedding(inputs, **options))
+    fused = fused_copy(model.embedding)
+    assert "Dense" in ops_of(fused, inputs, **options)
+    torch.testing.assert_close(fused(inputs, **options), model.embedding(inputs, **options))
 
 
 def test_fuxictr_fields_that_stay():
@@ -94,7 +95,7 @@ def test_layers_on_their_own(module, name, arguments, shape, op, device):
         torch.randn(shape, device=device, requires_grad=True),
     )
     outputs = fused_copy(layer)(x), layer(x)
-    assert ops_behind(outputs[0]) == {op}
+    assert ops_of(fused_copy(layer), x) == {op}
     torch.testing.assert_close(*outputs)
     torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in outputs))
 
@@ -124,7 +125,7 @@ def test_convolution_variants():
         for layers in stacks:
             original = nn.Sequential(*layers).double()
             fused = fused_copy(original)
-            assert ops_behind(fused(x)) == {op}, original
+            assert ops_of(fused, x) == {op}, original
             assert_same(fused, original, (x,))
 
 
@@ -151,5 +152,99 @@ def test_data_parallel_replicas(label, gpu):
     fused, arguments = fused_copy(original), draw()
     (replica,) = nn.parallel.replicate(fused, [0])
     output = replica(*arguments)
-    assert "Embedding" not in ops_behind(output)
+    assert "Embedding" not in ops_of(replica, *arguments)
     torch.testing.assert_close(output, original(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("label", "options", "op"),
+    [
+        ("deepctr-FiBiNET", dict(bilinear_type="all"), "Bilinear"),
+        ("deepctr-FiBiNET", dict(bilinear_type="each"), "Bilinear"),
+        ("deepctr-xDeepFM", dict(cin_layer_size=(6, 4, 3), cin_activation="linear"), "Cin"),
+        ("deepctr-xDeepFM", dict(cin_layer_size=(3, 5), cin_split_half=False), "Cin"),
+        ("deepctr-OPNN", dict(kernel_type="num", use_inner=False), "Pairwise"),
+        ("deepctr-OPNN", dict(kernel_type="vec"), "Dense"),
+        ("deepctr-AFM", dict(afm_dropout=0.5), "Afm"),
+        ("deepctr-AFM", dict(use_attention=False), "Fm"),
+        ("fuxictr-FmFM", dict(kind="vectorized"), "Bilinear"),
+        ("fuxictr-HOFM", dict(order=4), "Hofm"),
+        ("fuxictr-AFM", dict(use_attention=False), "Fm"),
+        ("fuxictr-AFM", dict(dropouts=(0.0, 0.5)), "Afm"),
+        ("recbole-AFM", dict(dropout_prob=0.5), "Afm"),
+        ("recbole-FwFM", dict(dropout_prob=0.5), "Dense"),
+        ("recbole-FwFM", dict(fields={1: ["c0", "c3"], 0: ["c1", "c2"]}), "Pairwise"),
+        ("recbole-FFM", dict(fields={1: ["c0", "c3"], 0: ["c1", "c2"]}), "Ffm"),
+        ("recbole-xDeepFM", dict(direct=True, cin_layer_size=[3, 5]), "Cin"),
+    ],
+    ids=str,
+)
+def test_options_of_the_interactions(label, options, op):
+    original, draw = small(label, mixed=False, **options)
+    fused, arguments = fused_copy(original), draw()
+    assert op in ops_of(fused, *arguments)
+    assert_same(fused, original, arguments)
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "arguments", "op"),
+    [
+        *(
+            ("fuxictr.pytorch.layers", name, (4, DIM, f"field_{kind}"), "Bilinear")
+            for name in ("BilinearInteraction", "BilinearInteractionV2")
+            for kind in ("all", "each", "interaction")
+        ),
+        ("torchfm.layer", "CompressedInteractionNetwork", (4, (3, 5), False), "Cin"),
+        ("torchfm.layer", "OuterProductNetwork", (4, DIM, "num"), "Pairwise"),
+        ("torch_rechub.basic.layers", "CIN", (4, (6, 4, 3)), "Cin"),
+    ],
+    ids=str,
+)
+def test_layers_with_weights_on_their_own(module, name, arguments, op):
+    layer, x = getattr(require(module), name)(*arguments), torch.randn(3, 4, DIM)
+    assert ops_of(fused_copy(layer), x) == {op}
+    assert_same(fused_copy(layer), layer, (x,))
+
+
+def test_torchrec_mean_bags_ignore_a_batchs_weights():
+    original, draw = small("torchrec-DLRM", pooling="MEAN")
+    fused, arguments = fused_copy(original), draw()
+    assert ops_of(fused, *arguments) == {"Dense", "Pairwise"}
+    assert_same(fused, original, arguments)
+
+
+def test_torchfm_offsets_edited_in_place_are_followed():
+    original, draw = small("torchfm-FM")
+    fused, ids = fused_copy(original), draw()[0] % 2
+    fused(ids)
+    for model in (fused, original):
+        model.linear.offsets[1] -= 1
+    assert_same(fused, original, (ids,))
+
+
+@pytest.mark.parametrize("label", ["deepctr-DeepFM", "deepctr-ONN", "fuxictr-FM", "rechub-DeepFM"])
+@pytest.mark.parametrize(("dtype", "rows"), [(torch.bfloat16, 257), (torch.float16, 2049)], ids=str)
+def test_ids_in_a_float_too_narrow_for_the_table(label, dtype, rows):
+    def embed(size):
+        model, arguments = build(label, (3, size), 2, (2,))
+        fastfm.fuse(model)
+        ids = torch.tensor([[0, rows - 1], [1, 0]], dtype=dtype)
+        return model(*arguments(ids, dtype))
+
+    assert embed(rows).isfinite().all()
+    with pytest.raises(ValueError, match=f"ids arrive as {dtype}"):
+        embed(rows + 1)
+
+
+def test_deepctr_refuses_a_table_that_float32_cannot_address():
+    model, draw = small("deepctr-DeepFM", mixed=False)
+    model.embedding_dict["c1"] = nn.Embedding.from_pretrained(torch.zeros(1, DIM).expand(2**24 + 2, DIM))
+    fastfm.fuse(model)
+    with pytest.raises(ValueError, match="above 16,777,216, and a table has 16,777,218 rows"):
+        model(*draw())
+
+
+def test_recbole_refuses_buckets_in_too_narrow_a_float():
+    layer = fused_copy(require("recbole.model.layers").FLEmbedding([3, 258], np.array([0, 3]), DIM))
+    with pytest.raises(ValueError, match="above 256"):
+        layer(torch.zeros(1, 2, 2, dtype=torch.bfloat16))

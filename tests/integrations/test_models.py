@@ -10,9 +10,10 @@ from torch import nn
 
 import fastfm
 from fastfm.dispatch.backends import backend_for
-from tests.integrations.twins import assert_same, fused_copy, ops_behind, outcome, small
+from tests.integrations.twins import assert_same, fused_copy, ops_of, outcome, small
 
-# What each fused model must run. FuxiCTR keeps its own gather for the field that it averages.
+# What each fused model must run. FuxiCTR keeps its own gather for the field that it averages,
+# and RecBole for its sequences.
 OPS = {
     "torchfm-FM": {"Fm"},
     "torchfm-FFM": {"Ffm"},
@@ -32,11 +33,34 @@ OPS = {
     "rechub-DeepFM": {"Dense", "Fm"},
     "rechub-DeepFFM": {"Dense", "Ffm"},
     "torchrec-DLRM": {"Dense", "Pairwise"},
+    "torchfm-OPNN": {"Dense", "Bilinear"},
+    "torchfm-xDeepFM": {"Dense", "Cin"},
+    "torchfm-AFM": {"Dense", "Afm"},
+    "deepctr-OPNN": {"Dense", "Pairwise", "Bilinear"},
+    "deepctr-xDeepFM": {"Dense", "Cin"},
+    "deepctr-FiBiNET": {"Dense", "Bilinear"},
+    "deepctr-AFM": {"Dense", "Afm"},
+    "fuxictr-xDeepFM": {"Dense", "Cin", "Embedding"},
+    "fuxictr-FiBiNET": {"Dense", "Bilinear", "Embedding"},
+    "fuxictr-FmFM": {"Dense", "Bilinear", "Embedding"},
+    "fuxictr-HOFM": {"Dense", "Fm", "Hofm", "Embedding"},
+    "fuxictr-FFM": {"Dense", "Ffm", "Embedding"},
+    "fuxictr-AFM": {"Dense", "Afm", "Embedding"},
+    "recbole-FM": {"Dense", "Fm", "Embedding"},
+    "recbole-FFM": {"Dense", "Ffm"},
+    "recbole-FwFM": {"Dense", "Pairwise", "Embedding"},
+    "recbole-AFM": {"Dense", "Afm", "Embedding"},
+    "recbole-OPNN": {"Dense", "Pairwise", "Bilinear", "Embedding"},
+    "recbole-xDeepFM": {"Dense", "Cin", "Embedding"},
+    "rechub-FiBiNET": {"Dense", "Bilinear"},
 }
+# Interpreting Triton is slow, and other rules call the same ops in the same way.
+NOT_INTERPRETED = set(list(OPS)[list(OPS).index("torchfm-OPNN") :]) - {"deepctr-xDeepFM", "deepctr-AFM"}
 # These only reuse the layers above, so one backend will do.
 ONE_TABLE_PER_FIELD = [f"deepctr-{name}" for name in ("AFN", "AutoInt", "FiBiNET", "xDeepFM")]
-OTHERS = ["torchfm-DCN", "rechub-AFM", *(f"deepctr-{name}" for name in ("AFM", "DCN", "DIFM", "IFM", "WDL"))]
+OTHERS = ["torchfm-DCN", "rechub-AFM", *(f"deepctr-{name}" for name in ("DCN", "DIFM", "IFM", "WDL"))]
 ONE_PER_LIBRARY = ["torchfm-FFM", "deepctr-CCPM", "fuxictr-PNN", "rechub-DeepFM", "torchrec-DLRM"]
+ONE_PER_LIBRARY += ["fuxictr-FmFM", "recbole-AFM"]
 
 
 def assert_close(actual, expected):
@@ -46,11 +70,14 @@ def assert_close(actual, expected):
 
 @pytest.mark.parametrize("label", OPS)
 def test_outputs_gradients_and_training(label, device):
-    original, draw = small(label, device)
+    interpreted = device.type == "cpu" and backend_for(torch.empty(0)) == "triton"
+    if interpreted and label in NOT_INTERPRETED:
+        pytest.skip("left to the other backends")
+    original, draw = small(label, device, mixed=label not in ONE_TABLE_PER_FIELD)
     fused = copy.deepcopy(original)
     optimizers = [torch.optim.SGD(each.parameters(), lr=0.05, momentum=0.9) for each in (fused, original)]
     fastfm.fuse(fused)  # after its optimizer was made
-    interpreted = device.type == "cpu" and backend_for(torch.empty(0)) == "triton"
+    assert ops_of(copy.deepcopy(fused), *draw()) == OPS[label]  # a copy, for batch norm's sake
     start = copy.deepcopy(original.state_dict())
     for step in range(2 if interpreted else 32):
         arguments, labels = draw(), torch.rand(16, device=device).round()
@@ -59,7 +86,6 @@ def test_outputs_gradients_and_training(label, device):
             optimizer.zero_grad()
             (output - labels).square().mean().backward()
         if not step:
-            assert ops_behind(outputs[0]) == OPS[label]
             assert_close(*outputs)
             assert_close(*([p.grad for p in each.parameters()] for each in (fused, original)))
         for optimizer in optimizers:
@@ -72,7 +98,7 @@ def test_outputs_gradients_and_training(label, device):
 def test_other_models(label):
     original, draw = small(label, mixed=label not in ONE_TABLE_PER_FIELD)
     fused, arguments = fused_copy(original), draw()
-    assert "Embedding" not in ops_behind(fused(*arguments))
+    assert "Embedding" not in ops_of(fused, *arguments)
     assert_same(fused, original, arguments)
 
 
@@ -80,7 +106,7 @@ def test_other_models(label):
 def test_single_valued_fields_alone(label):
     original, draw = small(label, mixed=False)
     fused, arguments = fused_copy(original), draw()
-    assert "Embedding" not in ops_behind(fused(*arguments))
+    assert "Embedding" not in ops_of(fused, *arguments)
     assert_same(fused, original, arguments)
 
 
@@ -117,12 +143,23 @@ def test_copies_are_fused_and_independent(label, duplicate):
     twin = duplicate(fused)
     for parameter in fused.parameters():
         parameter.detach().zero_()
-    assert ops_behind(twin(*arguments)) == OPS[label]
+    assert ops_of(twin, *arguments) == OPS[label]
     assert_same(twin, original, arguments)
 
 
 @pytest.mark.parametrize(
-    "label", ["torchfm-FM", "torchfm-FFM", "deepctr-CCPM", "fuxictr-DeepFM", "rechub-DeepFM"]
+    "label",
+    [
+        "torchfm-FM",
+        "torchfm-FFM",
+        "torchfm-xDeepFM",
+        "deepctr-CCPM",
+        "deepctr-AFM",
+        "fuxictr-DeepFM",
+        "fuxictr-HOFM",
+        "recbole-FwFM",
+        "rechub-DeepFM",
+    ],
 )
 def test_fused_models_compile_whole(label):
     original, draw = small(label)
@@ -139,9 +176,23 @@ def test_fused_models_export(label):
     assert_same(exported, original.eval(), draw())
 
 
-@pytest.mark.parametrize("label", ["torchfm-PNN", "deepctr-PNN", "deepctr-DeepFM", "torchrec-DLRM"])
+@pytest.mark.parametrize(
+    "label",
+    [
+        "torchfm-PNN",
+        "torchfm-OPNN",
+        "torchfm-AFM",
+        "torchfm-xDeepFM",
+        "deepctr-PNN",
+        "deepctr-DeepFM",
+        "deepctr-xDeepFM",
+        "deepctr-AFM",
+        "rechub-FiBiNET",
+        "torchrec-DLRM",
+    ],
+)
 def test_autocast_keeps_each_layers_dtype(label):
-    original, draw = small(label)
+    original, draw = small(label, mixed=label not in ONE_TABLE_PER_FIELD)
     arguments, dtypes = draw(), []
     for model in (fused_copy(original), original):
         seen = {}
@@ -151,3 +202,11 @@ def test_autocast_keeps_each_layers_dtype(label):
             assert outcome(model, arguments)["output"].isfinite().all()
         dtypes.append(seen)
     assert dtypes[0] == dtypes[1]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_dlrm_scripts_and_stays_fused():
+    original, draw = small("torchrec-DLRM")
+    fused, arguments = fused_copy(original), draw()
+    torch.testing.assert_close(torch.jit.script(fused)(*arguments), original(*arguments))
+    assert ops_of(fused, *arguments) == OPS["torchrec-DLRM"]

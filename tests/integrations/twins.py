@@ -1,11 +1,13 @@
 """A small peer model beside its fused copy."""
 
 import copy
+from unittest import mock
 
 import torch
 from torch import nn
 
 import fastfm
+from fastfm.dispatch.op import Op
 from zoo.models import build
 
 SIZES, DIM = (5, 3, 7, 4), 8
@@ -34,6 +36,7 @@ def fused_copy(model):
 
 def outcome(model, arguments):
     """The output and each parameter's gradient, by name."""
+    torch.manual_seed(1)  # for dropout
     output = model(*arguments)
     trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
     weights = torch.arange(output.numel(), device=output.device).cos().view(output.shape).to(output.dtype)
@@ -45,13 +48,23 @@ def assert_same(fused, original, arguments):
     torch.testing.assert_close(outcome(fused, arguments), outcome(original, arguments))
 
 
-def ops_behind(tensor):
-    """The fastfm ops in a tensor's autograd graph, and "Embedding" if any of torch's gathers is."""
-    seen, waiting = set(), [tensor.grad_fn]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            waiting += [parent for parent, _ in node.next_functions]
-    ours = {node.name().removesuffix("Backward") for node in seen if hasattr(node, "call")}
-    return ours | {"Embedding" for node in seen if node.name().startswith("Embedding")}
+def ops_of(model, *arguments, **options):
+    """The fastfm ops that a call runs, and "Embedding" if it calls any of torch's tables."""
+    seen = set()
+
+    def noting(cls, method, name_of):
+        original = getattr(cls, method)
+
+        def note(self, *args, **kwargs):
+            seen.add(name_of(self))
+            return original(self, *args, **kwargs)
+
+        return mock.patch.object(cls, method, note)
+
+    with (
+        noting(Op, "__call__", lambda op: op.definition.name.title().replace("_", "")),
+        noting(nn.Embedding, "forward", lambda _: "Embedding"),
+        noting(nn.EmbeddingBag, "forward", lambda _: "Embedding"),
+    ):
+        model(*arguments, **options)
+    return seen

@@ -21,7 +21,7 @@ def xdeepfm(model, x):
     maps = [x]
     for weight in model.cin:
         maps.append(reference.cin(x, maps[-1], weight))
-    return torch.cat(maps[1:], 1).sum(2) @ model.cin_output + model.mlp(x.flatten(1))
+    return torch.cat(maps[1:], 1).sum(2) @ model.output + model.mlp(x.flatten(1))
 
 
 def afm(model, x):
@@ -40,7 +40,7 @@ FORMULAS = {
     "xDeepFM": xdeepfm,
     "AFM": afm,
     "FmFM": lambda model, x: reference.bilinear(x, model.pair_weight),
-    "HOFM": lambda model, x: reference.fm(x) + reference.hofm(x, 3),
+    "HOFM": lambda model, x: torch.stack([reference.fm(x), reference.hofm(x, 3)], 1) @ model.output,
 }
 every_model = pytest.mark.parametrize("name", models.__all__)
 
