@@ -3,7 +3,7 @@
 "advised" gives the fused model sparse tables and `fastfm.optim.Adam`, and the unfused one the faster of
 torch's dense and sparse Adam. "same" gives both `torch.optim.Adam(fused=True)` over dense gradients,
 and there DeepCTR's models pay for their default regulariser, as they do in `fit`.
-`-k every_model` is "same" for all the models that zoo/ builds, eager only; `-k library_layer` is a layer alone.
+`-k every_model` is "same" for all of zoo/'s models, eager only; `-k library_layer` times a layer alone.
 """
 
 import copy
@@ -158,7 +158,7 @@ class NoFirstOrder(nn.Module):
 
 
 def library_layer(label, workload):
-    """A module that holds the interaction's weights alone, and a function of it and `[B, F, D]` embeddings."""
+    """A module with the interaction's weights alone, and a function of it and `[B, F, D]` embeddings."""
     model, _ = build(label, [2] * workload.fields, workload.dim, HIDDEN)
     if label == "torchfm-OPNN":
         return model.pn.to(DEVICE), lambda layer, x: layer(x)

@@ -54,8 +54,8 @@ def torchfm(name, sizes, dim, hidden, mixed):
         "AFN": ("afn", "AdaptiveFactorizationNetwork", dict(twice, LNN_dim=hidden[-1])),
         "AutoInt": ("afi", "AutomaticFeatureInteractionModel", dict(twice, **attention)),
     }[name]
-    model = getattr(require(f"torchfm.model.{module}"), cls)(sizes, *[dim] * (name != "LR"), **options)
-    return model, lambda ids, dtype: (ids,)
+    options = options if name == "LR" else dict(options, embed_dim=dim)
+    return getattr(require(f"torchfm.model.{module}"), cls)(sizes, **options), lambda ids, dtype: (ids,)
 
 
 def deepctr(name, sizes, dim, hidden, mixed, **options):
