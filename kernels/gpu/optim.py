@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastfm.kernels.gpu.launch import Kernel, cdiv
+from fastfm.kernels.gpu.noise import noise_of
 from fastfm.kernels.gpu.owners import (
     BETA1,
     BETA2,
@@ -27,10 +28,7 @@ _TILE = 1024
 @triton.jit
 def _round_stochastically(exact: tl.tensor, place: tl.tensor, count: tl.tensor) -> tl.tensor:
     """The twin of `fastfm.optim.plain`'s: add 16 bits of noise below bfloat16's last, then drop them."""
-    noise = (place * 0x2C1B3C6D + count * 0x61C88647).to(tl.int32)
-    noise = (noise ^ (noise >> 15)) * 0x297A2D39
-    noise = (noise ^ (noise >> 15)) * 0x2C1B3C6D
-    bits = (exact.to(tl.int32, bitcast=True) + ((noise >> 16) & 0xFFFF)) & -0x10000
+    bits = (exact.to(tl.int32, bitcast=True) + noise_of(place, count)) & -0x10000
     return tl.where(exact != exact, exact, bits.to(tl.float32, bitcast=True))
 
 

@@ -1,7 +1,7 @@
 """Pair dot products and FwFM: each sample's Gram matrix, tile by tile, on tensor cores."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,18 +13,19 @@ from fastfm.common.checks import sum_dtype
 from fastfm.common.options import PairwiseOptions
 from fastfm.kernels.gpu import linear as linear_term
 from fastfm.kernels.gpu.gather import check_ids, load_rows
-from fastfm.kernels.gpu.launch import INTERPRETED, Kernel, block_size, cdiv
+from fastfm.kernels.gpu.launch import Kernel, block_size, cdiv
 from fastfm.kernels.gpu.linear import first_order
 from fastfm.kernels.gpu.partials import sum_partials
 from fastfm.kernels.gpu.scatter import Sink, close_sink, open_sink, send_rows
-from fastfm.kernels.gpu.source import Source, Spec, batch_major, optional_source, source_of
+from fastfm.kernels.gpu.source import Source, Spec, batch_major, optional_source
+from fastfm.kernels.gpu.tensor_cores import Arithmetic, allows_tf32, arithmetic, multiply, operand_source
 from fastfm.lookups.lookup import Lookup
 
 _PARTIAL_ELEMENTS = 2**20
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class Plan(Arithmetic):
     size: int  # fields, `first` included
     pairs: int
     lower: bool
@@ -32,36 +33,23 @@ class Plan:
     tile: int
     dims: int
     warps: int
-    operand: tl.dtype  # what the tensor cores multiply
-    total: tl.dtype
-    precision: str
 
 
 @functools.cache
 def _plan(spec: Spec, has_first: bool, options: PairwiseOptions, dtype: torch.dtype, tf32: bool) -> Plan:
     size = spec.fields + has_first
-    total = tl.float64 if spec.double else tl.float32
-    operand = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}.get(dtype, total)
-    # Six bfloat16 products keep all 24 bits of a float32.
-    precision = "ieee" if operand != tl.float32 else "tf32" if tf32 else "bf16x6"
-    if INTERPRETED:
-        operand, precision = total, "ieee"
     tile = 16 if size <= 16 or 32 < size <= 48 else 32
     pairs = size * (size + 1 if options.diagonal else size - 1) // 2
     dims = block_size(spec.dim, 16 if spec.double else 32, 16)
-    return Plan(size, pairs, *options, tile, dims, 1 if tile == 16 else 2, operand, total, precision)
+    return Plan(*arithmetic(dtype, tf32), size, pairs, *options, tile, dims, 1 if tile == 16 else 2)
 
 
 def _prepare(
     x: Tensor | Lookup, first: Tensor | None, options: PairwiseOptions, dtype: torch.dtype
 ) -> tuple[Source, Source, Plan]:
-    if dtype == torch.float64 and isinstance(x, Lookup):
-        # Triton fails to compile a float64 product that depends on a load of under 32 bits.
-        x = replace(x, ids=x.ids.long(), values=None if x.values is None else x.values.double())
-    source, spec = source_of(batch_major(x))
+    source, spec = operand_source(x)
     head = optional_source(None if first is None else batch_major(first)[:, None])
-    tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return source, head, _plan(spec, first is not None, options, dtype, tf32)
+    return source, head, _plan(spec, first is not None, options, dtype, allows_tf32())
 
 
 @triton.jit
@@ -73,11 +61,6 @@ def _load(
     else:
         rows = load_rows(x, batch, sample, field - 1, 0, d) + load_rows(first, batch, sample, field, 0, d)
     return rows
-
-
-@triton.jit
-def _multiply(a: tl.tensor, b: tl.tensor, total: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    return tl.dot(a.to(P.operand), b.to(P.operand), total, input_precision=P.precision, out_dtype=P.total)
 
 
 @triton.jit
@@ -114,7 +97,7 @@ def _forward(
                 d = first_d + tl.arange(0, P.dims)[None, :]
                 a = _load(x, first, batch, sample, top + lane[:, None], d)
                 b = a if P.size <= P.tile else _load(x, first, batch, sample, left + lane[:, None], d)
-                dots = _multiply(a, tl.trans(b), dots, P)
+                dots = multiply(a, tl.trans(b), dots, P)
             column, listed = _pair(top + lane[:, None], left + lane[None, :], P)
             if weight is None:
                 tl.store(out + sample * P.pairs + column, dots, listed)
@@ -162,7 +145,7 @@ def _backward(
             factors = tl.load(at, listed, 0.0).to(P.total)
             if P.diagonal:
                 factors = tl.where(i == j, 2 * factors, factors)
-            rows = _multiply(factors, _load(x, first, batch, sample, left + lane[:, None], d), rows, P)
+            rows = multiply(factors, _load(x, first, batch, sample, left + lane[:, None], d), rows, P)
         if weight is not None:
             rows *= tl.load(grad + sample * GRAD_STRIDE).to(P.total)
         if sink.mode != "none":
@@ -197,7 +180,7 @@ def _weight_backward(
                 d = first_d + tl.arange(0, P.dims)[None, None, :]
                 a = load_rows(x, batch, sample, top + lane[:, None, None], 0, d) * scale
                 b = load_rows(x, batch, sample, left + lane[:, None, None], 0, d)
-                dots = _multiply(
+                dots = multiply(
                     a.reshape(P.tile, SAMPLES * P.dims),
                     tl.trans(b.reshape(P.tile, SAMPLES * P.dims)),
                     dots,

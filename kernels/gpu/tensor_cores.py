@@ -1,0 +1,86 @@
+"""Matrix products that keep float32's precision unless torch's matmul flag allows TF32.
+
+`P` is a kernel's plan, with the fields of `Arithmetic`.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastfm.kernels.gpu.launch import INTERPRETED
+from fastfm.kernels.gpu.source import Source, Spec, batch_major, source_of
+from fastfm.lookups.lookup import Lookup
+
+
+@dataclass(frozen=True, eq=False)
+class Arithmetic:
+    operand: tl.dtype  # what the tensor cores are given
+    total: tl.dtype
+    precision: str
+    parts: int  # that `split` makes of an operand
+
+
+def arithmetic(dtype: torch.dtype, tf32: bool) -> tuple[tl.dtype, tl.dtype, str, int]:
+    """The fields of `Arithmetic`, for products as precise as `dtype`."""
+    total = tl.float64 if dtype == torch.float64 else tl.float32
+    operand = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}.get(dtype, total)
+    if INTERPRETED:
+        return total, total, "ieee", 1
+    if operand != tl.float32:
+        return operand, total, "ieee", 1
+    # Six products of three bfloat16 parts keep all 24 bits of a float32.
+    return (operand, total, "tf32", 1) if tf32 else (operand, total, "bf16x6", 3)
+
+
+def allows_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def operand_source(x: Tensor | Lookup) -> tuple[Source, Spec]:
+    """The source of rows that go into a matrix product."""
+    if x.dtype == torch.float64 and isinstance(x, Lookup):
+        # Triton fails to compile a float64 product that depends on a load of under 32 bits.
+        x = replace(x, ids=x.ids.long(), values=None if x.values is None else x.values.double())
+    return source_of(batch_major(x))
+
+
+@triton.jit
+def multiply(a: tl.tensor, b: tl.tensor, total: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """`total + a @ b`."""
+    return tl.dot(a.to(P.operand), b.to(P.operand), total, input_precision=P.precision, out_dtype=P.total)
+
+
+@triton.jit
+def as_part(a: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """The largest part of `a`."""
+    if P.parts > 1:  # its high bits: a rounding conversion runs at an eighth of the rate
+        part = (a.to(tl.int32, bitcast=True) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+    else:
+        part = a.to(P.operand)
+    return part
+
+
+@triton.jit
+def split(a: tl.tensor, P: tl.constexpr) -> tuple:
+    """The parts that sum to `a`, largest first. An operand of many products is best split once."""
+    parts = (as_part(a, P),)
+    for _ in tl.static_range(P.parts - 1):
+        a -= (a.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
+        parts += (as_part(a, P),)
+    return parts
+
+
+@triton.jit
+def multiply_parts(a: tl.tuple, b: tl.tuple, P: tl.constexpr) -> tl.tensor:
+    """`a @ b`, each given as its parts. One part will do for an operand that it holds exactly."""
+    PRECISION: tl.constexpr = "ieee" if P.parts > 1 else P.precision
+    # Tensor cores truncate their sums: so start from zero, and with the smallest terms.
+    total = tl.zeros((a[0].shape[0], b[0].shape[1]), P.total)
+    for order in tl.static_range(P.parts - 1, -1, -1):
+        for i in tl.static_range(len(a)):
+            if i <= order and order - i < len(b):
+                total = tl.dot(a[i], b[order - i], total, input_precision=PRECISION, out_dtype=P.total)
+    return total
