@@ -34,6 +34,18 @@ def ccpm(channels, heights, **options):
     return fastfm.nn.CCPMStack(39, channels, heights, **options)(fields(39, 16))
 
 
+def afm(x, width, **options):
+    network = (weights(*shape, dtype=x.dtype) for shape in ((width, x.shape[2]), (width,), (width,)))
+    return fastfm.afm(x, *network, **options)
+
+
+def cin(x, width, outputs):
+    _, count, dim = x.shape
+    hidden = width and weights(BATCH, width, dim, dtype=x.dtype)
+    weight = weights(outputs, count, width or count, dtype=x.dtype)
+    return fastfm.cin(x, hidden, weight, weights(outputs, dtype=x.dtype))
+
+
 def everything(dtype):
     """A table per field with differing strides, a frozen row, bags, padding and values."""
     embedding = torch.nn.Embedding(9, 6, padding_idx=1, dtype=dtype)
@@ -66,6 +78,10 @@ WORKLOADS = {
     "fwfm-criteo": lambda: fastfm.fwfm(fields(39, 16), weights(741)),
     "ffm-criteo": lambda: fastfm.ffm(fields(39, 39 * 4)),
     "ffm-avazu": lambda: fastfm.ffm(fields(24, 24, 8)),
+    "hofm-criteo": lambda: fastfm.hofm(fields(39, 16), 3),
+    "afm-criteo": lambda: afm(fields(39, 16), 16, dropout=0.1),
+    "cin-first": lambda: cin(fields(39, 16), None, 128),
+    "cin-later": lambda: cin(fields(39, 16), 128, 128),
     "ccpm-narrow": lambda: ccpm((4, 4), (6, 5)),
     "ccpm-wide": lambda: ccpm((64, 128, 256), (7, 5, 3), padding="full", order="position"),
     "optimizers": lambda: launch_optimizer_kernels("meta"),
@@ -80,6 +96,8 @@ BRANCHES = {
     ),
     "ffm-pair": lambda: fastfm.ffm(by_partner(), reduce="pair"),
     "ffm-none": lambda: fastfm.ffm(weights(BATCH, 3, 3, 5), reduce="none"),
+    "afm-wide": lambda: afm(weights(BATCH, 5, 128, dtype=torch.float16), 128),
+    "cin-float64": lambda: cin(everything(torch.float64), 5, 7),
     "conv-float64": lambda: fastfm.conv_topk(
         everything(torch.float64),
         weights(2, 1, 2, 1, dtype=torch.float64),

@@ -41,8 +41,9 @@ def test_every_kernel_compiles(target):
 def assert_moves_rows_as_vectors(built):
     for each in built:
         memory, kernel = each["memory"], each["kernel"]
-        assert "MEMBAR" not in memory, each  # atomics are relaxed
-        if each["case"] in ("fm-criteo", "dense-criteo", "dot-criteo", "ffm-criteo"):
+        # Atomics are relaxed. Hopper's warp-group products need a fence after writes to shared memory.
+        assert "MEMBAR" not in memory or kernel in ("cin._contract", "cin._weight_backward"), each
+        if each["case"] in ("fm-criteo", "dense-criteo", "dot-criteo", "ffm-criteo", "hofm-criteo"):
             assert memory.get("LDG.E.128"), each
             if kernel.endswith(("_backward", "_scatter")):
                 assert memory.get("REDG.E.ADD.F32x4"), each
