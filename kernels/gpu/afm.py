@@ -179,6 +179,7 @@ def _backward(
     sink: Sink,
     pending: tl.tensor,
     partials: tl.tensor,
+    projection_partials: tl.tensor,
     grad: Source,
     saved: tl.tensor,
     x: Source,
@@ -193,7 +194,7 @@ def _backward(
     """A program takes a share of the batch, and sums the gradients of the network's units from `own` on.
 
     `pending` is `[programs, F, dims]`: what each field has got as j, until its turn as i.
-    `partials` is `[weights + biases + projections, programs]`.
+    `partials` is `[weights + biases, programs]`, and `projection_partials` `[A, programs]`.
     """
     PAIRS: tl.constexpr = P.down * P.across
     SENDS: tl.constexpr = sink.mode != "none"
@@ -238,28 +239,18 @@ def _backward(
                 send_rows(sink, x, batch, sample, i, 0, d, rows + tl.sum(to_a, 1))
                 tl.debug_barrier()
     if partials is not None:
-        _store_partials(partials + program, programs, by_weight, tl.sum(by_bias, 0), held, own, P)
-
-
-@triton.jit
-def _store_partials(
-    column: tl.tensor,
-    stride: tl.tensor,
-    by_weight: tl.tensor,
-    by_bias: tl.tensor,
-    held: tl.tuple,
-    own: tl.tensor,
-    P: tl.constexpr,
-) -> None:
-    weight, bias, projection = held
-    unit, d = own + tl.arange(0, P.units), tl.arange(0, P.dims)[None, :]
-    known = unit < P.width
-    at = column + (unit[:, None] * P.dim + d) * stride
-    tl.store(at, by_weight * projection[:, None], known[:, None] & (d < P.dim))
-    at = column + (unit + P.width * P.dim) * stride
-    tl.store(at, by_bias * projection, known)
-    # relu(z) is the mask times z, which is linear in weight and bias.
-    tl.store(at + stride * P.width, tl.sum(by_weight * weight, 1) + by_bias * bias, known)
+        weights, biases, projections = held
+        unit, per_unit = own + tl.arange(0, P.units), tl.sum(by_bias, 0)
+        known, rows = unit < P.width, unit[:, None] * P.dim + d
+        tl.store(
+            partials + rows * programs + program,
+            by_weight * projections[:, None],
+            known[:, None] & (d < P.dim),
+        )
+        tl.store(partials + (unit + P.width * P.dim) * programs + program, per_unit * projections, known)
+        # relu(z) is the mask times z, which is linear in weight and bias.
+        by_projection = tl.sum(by_weight * weights, 1) + per_unit * biases
+        tl.store(projection_partials + unit * programs + program, by_projection, known)
 
 
 def declines(x: Tensor | Lookup, *others: Any) -> str | None:
@@ -300,19 +291,19 @@ def backward(
 ) -> None:
     x_gradient, weight_gradient, bias_gradient, projection_gradient, _ = gradients
     inputs, plan = _prepare(x, (weight, bias, projection, seeds), options)
-    batch, real, rows = grad.shape[0], sum_dtype(x.dtype), weight.numel() + 2 * plan.width
+    batch, real, rows = grad.shape[0], sum_dtype(x.dtype), weight.numel() + plan.width
     fitting = _SCRATCH_ELEMENTS // (rows + plan.fields * plan.dims)
     programs = min(batch, _BUSY_WARPS // plan.warps, max(fitting, 128))
     trains = any(each is not None for each in gradients[1:])
-    partials = grad.new_empty(rows, programs, dtype=real) if trains else None
+    partials = [grad.new_empty(count, programs, dtype=real) for count in (rows, plan.width) if trains]
     pending = None if x_gradient is None else grad.new_empty(programs, plan.fields, plan.dims, dtype=real)
     sink, upstream = open_sink(x_gradient, batch), operand_source(grad[:, None])[0]
     for own in range(0, plan.width if trains else 1, plan.units):
         _backward(
-            programs, NO_SINK if own else sink, pending, partials, upstream, outputs[1], *inputs, batch, own,
-            plan, num_warps=plan.warps,
+            programs, NO_SINK if own else sink, pending, *(partials or (None, None)), upstream, outputs[1],
+            *inputs, batch, own, plan, num_warps=plan.warps,
         )  # fmt: skip
     close_sink(sink, x_gradient)
-    if partials is not None:
-        sum_partials(partials[: -plan.width], weight.numel(), weight_gradient, bias_gradient)
-        sum_partials(partials[-plan.width :], plan.width, projection_gradient)
+    if partials:
+        sum_partials(partials[0], weight.numel(), weight_gradient, bias_gradient)
+        sum_partials(partials[1], plan.width, projection_gradient)

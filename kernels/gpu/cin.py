@@ -213,11 +213,13 @@ def _weight_gradients(
     tiles = (shape[1] * shape[2] // plan.rows + 1) * cdiv(outputs, plan.columns)
     most = min(_BUSY_PROGRAMS // tiles, _PARTIAL_ELEMENTS // (weights + outputs))
     splits = max(min(cdiv(batch * dim, _LEAST_PLACES), most), 1)
-    partials = grad.new_empty(weights + outputs, splits, dtype=real) if splits > 1 else None
-    sums = (weight_gradient, bias_gradient) if partials is None else (partials, partials[weights:])
+    gradients = sums = [weight_gradient, bias_gradient]
+    if splits > 1:
+        sums = [None if each is None else grad.new_empty(each.numel(), splits, dtype=real) for each in sums]
     _weight_backward(tiles * splits, *sums, *sources, batch, splits, plan, num_warps=plan.warps)
-    if partials is not None:
-        sum_partials(partials, weights, weight_gradient, bias_gradient)
+    for partials, gradient in zip(sums, gradients, strict=True):
+        if partials is not None and splits > 1:
+            sum_partials(partials, len(partials), gradient)
 
 
 def declines(x: Tensor | Lookup, hidden: Tensor | None, weight: Tensor, *others: Any) -> str | None:

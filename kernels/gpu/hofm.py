@@ -21,7 +21,7 @@ from fastfm.kernels.gpu.source import Source, Spec, batch_major, source_of
 from fastfm.kernels.gpu.tiles import locate_tile
 from fastfm.lookups.lookup import Lookup
 
-_MAX_DEGREE = 64  # every level is a register
+_MAX_DEGREE = 32  # every level is a register
 _REGISTERS = 128  # for a thread's rows and levels
 _ROUNDS = 3
 

@@ -70,6 +70,11 @@ def test_afm_of_any_size(device, kind, shape, width, dtype):
     check(device, case("afm", kind, shape, width=width), dtype)
 
 
+def test_afm_with_several_samples_to_a_program(device, monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("fastfm.kernels.gpu.afm"), "_BUSY_WARPS", 2)
+    check(device, case("afm", "stacked", (5, 11, 8)))
+
+
 def test_afm_takes_scores_whose_exponentials_overflow(device):
     def draw(t):
         call = case("afm", "tensor", (3, 11, 8))(t)
@@ -209,7 +214,7 @@ def test_misuse_names_the_argument(op, changes, error, message):
 
 @pytest.mark.parametrize(
     ("op", "shape", "options", "reason"),
-    [("hofm", (1, 70, 1), {"degree": 65}, "degree is above 64"), ("afm", (1, 2, 257), {}, "wider than 256")],
+    [("hofm", (1, 40, 1), {"degree": 33}, "degree is above 32"), ("afm", (1, 2, 257), {}, "wider than 256")],
     ids=["hofm", "afm"],
 )
 def test_triton_says_what_it_declines(op, shape, options, reason):
