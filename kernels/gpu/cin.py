@@ -5,6 +5,9 @@ that are split once and not at every step. The gradient of `hidden` is the same 
 and the weight transposed, and those products, dotted with `hidden`, are the gradient of x.
 """
 
+# Tuples of registers grow in compile-time loops, where mypy fixes their length.
+# mypy: disable-error-code="assignment"
+
 import functools
 from dataclasses import dataclass
 from typing import Any

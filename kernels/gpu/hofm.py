@@ -4,6 +4,9 @@ A field's gradient joins the levels of the fields before it with those of the fi
 first stores both at the borders between spans of fields, and then each span is a program of its own.
 """
 
+# Tuples of registers grow in compile-time loops, where mypy fixes their length.
+# mypy: disable-error-code="assignment"
+
 import functools
 from dataclasses import dataclass
 from typing import Any
@@ -133,8 +136,8 @@ def _backward(
         before += (tl.load(borders + _border(sample, span, 0, t, P) * S.dim + d, inside & (span > 0), 0.0),)
         at = _border(sample, span, 1, t, P) * S.dim + d
         beyond += (tl.load(borders + at, inside & (span < P.spans - 1), 0.0),)
-    waiting = ()
-    for step in tl.static_range(P.span):
+    waiting = (load_rows(x, batch, sample, first, 0, d),)
+    for step in tl.static_range(1, P.span):
         waiting += (load_rows(x, batch, sample, first + step, 0, d),)
     scale = tl.load(grad + sample * GRAD_STRIDE, sample < batch, 0.0).to(P.total)
     # The rows move up a place each turn, so that the code to send them is compiled once.

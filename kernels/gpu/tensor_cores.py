@@ -3,6 +3,9 @@
 `P` is a kernel's plan, with the fields of `Arithmetic`.
 """
 
+# Tuples of registers grow in compile-time loops, where mypy fixes their length.
+# mypy: disable-error-code="assignment"
+
 from dataclasses import dataclass, replace
 
 import torch
