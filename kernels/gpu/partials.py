@@ -3,7 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
-from fastfm.kernels.gpu.launch import Kernel
+from fastfm.kernels.gpu.launch import Kernel, cdiv
 
 
 @Kernel
@@ -11,22 +11,27 @@ def _sum_rows(
     partials: tl.tensor,
     head: tl.tensor,
     tail: tl.tensor,
+    rows: tl.int32,
     count: tl.int64,
     split: tl.int32,
+    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0)
-    total = tl.zeros((BLOCK,), partials.dtype.element_ty)
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    total = tl.zeros((ROWS, BLOCK), partials.dtype.element_ty)
     for first in range(0, count, BLOCK):
-        at = first + tl.arange(0, BLOCK)
-        total += tl.load(partials + row * count.to(tl.int64) + at, at < count, 0.0)
+        at = first + tl.arange(0, BLOCK)[None, :]
+        total += tl.load(
+            partials + row[:, None] * count.to(tl.int64) + at, (at < count) & (row[:, None] < rows), 0.0
+        )
     if head is not None:
-        tl.store(head + row, tl.sum(total), row < split)
+        tl.store(head + row, tl.sum(total, 1), row < split)
     if tail is not None:
-        tl.store(tail + row - split, tl.sum(total), row >= split)
+        tl.store(tail + row - split, tl.sum(total, 1), (row >= split) & (row < rows))
 
 
 def sum_partials(partials: Tensor, split: int, head: Tensor | None, tail: Tensor | None = None) -> None:
     """Sum each row of `partials`: the first `split` fill `head`, and the others `tail`."""
     rows, count = partials.shape
-    _sum_rows(rows, partials, head, tail, count, split, 2048)
+    height, block = (128, 8) if rows > 4096 else (1, 2048)  # bounded buffers of many rows have short ones
+    _sum_rows(cdiv(rows, height), partials, head, tail, rows, count, split, height, block)
