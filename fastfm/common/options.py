@@ -59,10 +59,12 @@ class StepSettings(NamedTuple):
     sign: float  # of the gradient: -1 to maximize
     coupled_decay: float
     decoupled_decay: float
-    eps: float
+    eps: float  # FTRL's beta
     lr_decay: float
     beta1: float
     beta2: float
+    l1: float
+    l2: float
 
     def rate(self, step: float) -> float:
         """The learning rate with Adam's corrections and Adagrad's decay, at a step counted from 1."""

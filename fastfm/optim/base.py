@@ -16,7 +16,7 @@ from fastfm.optim.plain import round_stochastically
 Params = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
 State = dict[str, Tensor]
 
-_NOT_NEGATIVE = ("lr", "weight_decay", "momentum", "eps", "lr_decay", "initial_accumulator_value")
+_NOT_NEGATIVE = ("lr", "weight_decay", "momentum", "eps", "lr_decay", "initial_accumulator_value", "l1", "l2")
 # `step` is float32 because torch's fused kernels read it so. It stops at 2^24, so a count of its own,
 # `roundings`, seeds the rounding of bfloat16 parameters.
 _COUNTERS = {"step": torch.float32, "roundings": torch.int64}

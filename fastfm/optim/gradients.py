@@ -5,7 +5,8 @@ A backend's `optim` module, like `fastfm.optim.plain`, has
     summed(table, rows, values)    `[m, ...]`: each touched row's total once, and perhaps rows of zeros
     update(rule, table, rows, values, moments, step, roundings, settings_on)
 
-where `rule` is "sgd", "adagrad", "rowwise" or "adam", and `settings_on(device)` holds the `StepSettings`.
+where `rule` is "sgd", "adagrad", "rowwise", "adam" or "ftrl", and `settings_on(device)` holds the
+`StepSettings`.
 """
 
 import math

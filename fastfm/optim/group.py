@@ -27,7 +27,7 @@ class Group(dict[str, Any]):
         super().__init__(options)
         self._copies: dict[torch.device, Tensor] = {}
         self._captured: tuple = ()  # the fixed options at the last capture
-        self._numbers = self._read_numbers()
+        self.numbers = self._read_numbers()
 
     def __reduce__(self) -> tuple:
         return Group, (dict(self),)
@@ -40,8 +40,8 @@ class Group(dict[str, Any]):
         self.refresh()
 
     def refresh(self) -> None:
-        before, self._numbers = self._numbers, self._read_numbers()
-        for index, number in enumerate(self._numbers):
+        before, self.numbers = self.numbers, self._read_numbers()
+        for index, number in enumerate(self.numbers):
             if number != before[index]:
                 for copy in self._copies.values():
                     copy[index].fill_(number)
@@ -54,8 +54,8 @@ class Group(dict[str, Any]):
         copy = self._copies.get(device)
         if copy is None:
             check_warmed_up(device)
-            copy = self._copies[device] = torch.empty(len(self._numbers), dtype=torch.float64, device=device)
-            for index, number in enumerate(self._numbers):
+            copy = self._copies[device] = torch.empty(len(self.numbers), dtype=torch.float64, device=device)
+            for index, number in enumerate(self.numbers):
                 copy[index].fill_(number)
         lr = self["lr"]
         if is_capturing(device):
@@ -84,12 +84,14 @@ class Group(dict[str, Any]):
             sign=-1.0 if self["maximize"] else 1.0,
             coupled_decay=0.0 if decoupled else decay,
             decoupled_decay=decay if decoupled else 0.0,
-            eps=float(self.get("eps", 0)),
+            eps=float(self.get("eps", self.get("beta", 0))),
             lr_decay=float(self.get("lr_decay", 0)),
             beta1=beta1,
             beta2=beta2,
+            l1=float(self.get("l1", 0)),
+            l2=float(self.get("l2", 0)),
         )
 
     def _fixed_options(self) -> tuple:
         """What torch's dense kernels take by value."""
-        return self._numbers[1:], *map(self.get, ("momentum", "dampening", "nesterov"))
+        return self.numbers[1:], *map(self.get, ("momentum", "dampening", "nesterov"))

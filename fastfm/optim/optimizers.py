@@ -1,4 +1,4 @@
-"""SGD, Adagrad and Adam. On a sparse gradient each updates, and decays, only the rows that it names."""
+"""SGD, Adagrad, Adam and FTRL. On a sparse gradient each updates and decays only the rows that it names."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch.optim.sgd import sgd
 from fastfm.common.checks import sum_dtype
 from fastfm.optim.base import Dense, Optimizer, Params
 from fastfm.optim.group import Group
+from fastfm.optim.plain import follow_leader, with_sign_and_decay
 
 
 class SGD(Optimizer):
@@ -152,3 +153,44 @@ class Adam(Optimizer):
         means, squares = dense.moments
         options.update(fused=dense.fused, amsgrad=False, lr=dense.lr)
         adam(dense.params, dense.grads, means, squares, [], dense.steps, **options)
+
+
+class FTRL(Optimizer):
+    """FTRL-proximal (McMahan et al., 2013), whose `l1` leaves weights at exactly zero.
+
+    A weight's rate is `lr / (beta + sqrt(its summed squared gradients))`. `l1` and `l2` weigh against the sum
+    of all gradients so far, whereas `weight_decay` joins each gradient, in touched rows only. Weights that do
+    not start at zero go on from where they are.
+    """
+
+    rule, telltale = "ftrl", "l1"
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.1,
+        beta: float = 1.0,
+        l1: float = 0,
+        l2: float = 0,
+        weight_decay: float = 0,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        shared = dict(lr=lr, weight_decay=weight_decay, maximize=maximize)
+        super().__init__(params, dict(shared, beta=beta, l1=l1, l2=l2))
+
+    def _check_options(self, group: dict[str, Any]) -> None:
+        super()._check_options(group)
+        if not group["beta"] > 0:
+            raise ValueError(f"beta must be above 0, got {group['beta']}")
+
+    def _moments(self, group: Group) -> tuple[str, ...]:
+        return ("clipped_z", "sum_sq")
+
+    def _step_dense(self, group: Group, dense: Dense) -> None:
+        for param, grad, clipped, square, step in zip(
+            dense.params, dense.grads, *dense.moments, dense.steps, strict=True
+        ):
+            grad = with_sign_and_decay(grad, param, group.numbers)
+            follow_leader(param, grad, clipped, square, dense.lr, group.numbers)
+            step.add_(1)

@@ -31,25 +31,46 @@ def update(
     if not grad.numel():
         return
     weight = _take(table, rows).to(grad.dtype)
-    grad.mul_(settings.sign)
-    if settings.coupled_decay:
-        grad.add_(weight, alpha=settings.coupled_decay)
-    if rule != "sgd":
-        square = _take(moments[-1], rows)
+    grad = with_sign_and_decay(grad, weight, settings)
+    states = [_take(moment, rows) for moment in moments]
+    if rule == "ftrl":
+        follow_leader(weight, grad, states[0], states[1], rate, settings)
+    else:
         if rule == "adam":
-            square.mul_(settings.beta2).addcmul_(grad, grad, value=1 - settings.beta2)
-            grad = _take(moments[0], rows).lerp_(grad, 1 - settings.beta1)
-            _put(moments[0], rows, grad)
-        else:
-            square.add_(grad.square().mean(1, keepdim=True) if rule == "rowwise" else grad.square())
-        _put(moments[-1], rows, square)
-        grad.div_(square.sqrt_().add_(settings.eps))
-    weight.mul_(1 - settings.lr * settings.decoupled_decay).sub_(grad, alpha=rate)
+            states[1].mul_(settings.beta2).addcmul_(grad, grad, value=1 - settings.beta2)
+            grad = states[0].lerp_(grad, 1 - settings.beta1)
+        elif rule != "sgd":
+            states[0].add_(grad.square().mean(1, keepdim=True) if rule == "rowwise" else grad.square())
+        if rule != "sgd":
+            grad = grad / states[-1].sqrt().add_(settings.eps)
+        weight.mul_(1 - settings.lr * settings.decoupled_decay).sub_(grad, alpha=rate)
+    for moment, state in zip(moments, states, strict=True):
+        _put(moment, rows, state)
     if roundings is not None:
         width = grad.shape[1]
         places = rows[:, None] * width + torch.arange(width, device=rows.device)
         weight = round_stochastically(weight, places, roundings)
     _put(table, rows, weight)
+
+
+def with_sign_and_decay(grad: Tensor, weight: Tensor, settings: StepSettings) -> Tensor:
+    grad = grad if settings.sign > 0 else -grad
+    return grad.add(weight, alpha=settings.coupled_decay) if settings.coupled_decay else grad
+
+
+def follow_leader(
+    weight: Tensor, grad: Tensor, clipped: Tensor, square: Tensor, lr: float | Tensor, settings: StepSettings
+) -> None:
+    """One step of FTRL-proximal, in place.
+
+    The rule's sum z is `clipped - weight / rate`, so only its part within +-l1 is kept. A state of zeros
+    then starts from any weights, where z = 0 would wipe out the embeddings' random start.
+    """
+    rate = lr / (square.addcmul_(grad, grad).sqrt() + (settings.eps + lr * settings.l2))
+    pull = clipped + grad
+    z = pull - torch.where(weight == 0, 0, weight / rate)  # the rate may be 0
+    torch.clamp(z, -settings.l1, settings.l1, out=clipped)
+    weight.sub_(rate * (pull - clipped)).masked_fill_(z == clipped, 0)
 
 
 def round_stochastically(exact: Tensor, places: Tensor, count: Tensor) -> Tensor:

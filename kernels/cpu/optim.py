@@ -33,8 +33,8 @@ from fastfm.kernels.cpu.vectors import (
     where,
 )
 
-SGD, ADAGRAD, ROWWISE, ADAM = range(4)
-_RULES = {"sgd": SGD, "adagrad": ADAGRAD, "rowwise": ROWWISE, "adam": ADAM}
+SGD, ADAGRAD, ROWWISE, ADAM, FTRL = range(5)
+_RULES = {"sgd": SGD, "adagrad": ADAGRAD, "rowwise": ROWWISE, "adam": ADAM, "ftrl": FTRL}
 _CPU = torch.device("cpu")
 
 
@@ -56,6 +56,15 @@ def _round_stochastically(exact: Any, first_place: int, count: int) -> Any:
 def _gradient(totals: Reals, weight: Any, count: int, settings: StepSettings) -> Any:
     grad = load(totals, count) * settings.sign
     return fma(weight, settings.coupled_decay, grad) if settings.coupled_decay else grad
+
+
+@inlined
+def _follow_leader(weight: Any, pull: Any, square: Any, settings: StepSettings) -> tuple[Any, Any]:
+    """The twin of `fastfm.optim.plain`'s: the new weight, and the new clipped z."""
+    rate = splat(settings.lr, weight) / (sqrt(square) + (settings.eps + settings.lr * settings.l2))
+    z = where(weight == 0, pull, pull - weight / rate)
+    clipped = where(z > settings.l1, settings.l1, where(z < -settings.l1, -settings.l1, z))
+    return where(z == clipped, 0, weight - rate * (pull - clipped)), clipped
 
 
 @Kernel
@@ -80,7 +89,7 @@ def _update(
         prefetch_bytes(weights.address + later * width * size, width * size)
         if rule != SGD:
             prefetch_bytes(address_of(squares + later * square_width), square_width * bytes_in(squares))
-        if rule == ADAM:
+        if rule in (ADAM, FTRL):
             prefetch_bytes(address_of(means + later * width), width * bytes_in(means))
         address, total = (
             weights.address + (row if weights.is_whole else at) * width * size,
@@ -103,13 +112,17 @@ def _update(
                 square = fma(grad * grad - square, 1 - settings.beta2, square)
                 grad = fma(grad - mean, 1 - settings.beta1, mean)
                 store(means + place, grad, count)
-            elif rule == ADAGRAD:
+            elif rule in (ADAGRAD, FTRL):
                 square = fma(grad, grad, load(squares + place, count))
-            if rule in (ADAM, ADAGRAD):
+            if rule in (ADAM, ADAGRAD, FTRL):
                 store(squares + place, square, count)
-            if rule != SGD:
-                grad = grad / (sqrt(square) + settings.eps)
-            weight = fma(grad, -rate, weight * (1 - settings.lr * settings.decoupled_decay))
+            if rule == FTRL:
+                weight, clipped = _follow_leader(weight, load(means + place, count) + grad, square, settings)
+                store(means + place, clipped, count)
+            else:
+                if rule != SGD:
+                    grad = grad / (sqrt(square) + settings.eps)
+                weight = fma(grad, -rate, weight * (1 - settings.lr * settings.decoupled_decay))
             if weights.storage == BFLOAT16:
                 store(
                     pointer_to(address, uint16) + d,

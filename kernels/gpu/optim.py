@@ -14,6 +14,8 @@ from fastfm.kernels.gpu.owners import (
     COUPLED_DECAY,
     DECOUPLED_DECAY,
     EPS,
+    L1,
+    L2,
     LR,
     SIGN,
     block_entries,
@@ -59,6 +61,18 @@ def _read(
     weight = tl.load(pointers, mask, 0.0).to(grad.dtype)
     sign, decay = tl.load(settings + SIGN).to(grad.dtype), tl.load(settings + COUPLED_DECAY).to(grad.dtype)
     return pointers, weight, sign * grad + tl.where(decay != 0, decay * weight, 0.0)
+
+
+@triton.jit
+def _follow_leader(
+    weight: tl.tensor, pull: tl.tensor, square: tl.tensor, lr: tl.tensor, beta: tl.tensor, settings: tl.tensor
+) -> tuple:
+    """The twin of `fastfm.optim.plain`'s: the new weight, and the new clipped z."""
+    l1, l2 = tl.load(settings + L1).to(weight.dtype), tl.load(settings + L2).to(weight.dtype)
+    rate = lr / (tl.sqrt(square) + (beta + lr * l2))
+    z = pull - weight / tl.where(weight == 0, 1.0, rate)
+    clipped = tl.where(z > l1, l1, tl.where(z < -l1, -l1, z))
+    return tl.where(z == clipped, 0.0, weight - rate * (pull - clipped)), clipped
 
 
 @Kernel
@@ -110,16 +124,23 @@ def _update(
             grad = mean + (1 - tl.load(settings + BETA1)).to(dtype) * (grad - mean)
         elif RULE == "adagrad":
             square = tl.load(squares + place, mask, 1.0) + grad * grad
+        elif RULE == "ftrl":
+            square = tl.load(squares + place, mask, 1.0) + grad * grad
+            pull = tl.load(means + place, mask, 0.0) + grad
         elif RULE == "rowwise":
             square = total
         tl.debug_barrier()  # several warps may read one value, and all must do so before one writes it
         if RULE == "adam":
             tl.store(means + place, grad, mask)
-        if RULE == "adam" or RULE == "adagrad":
+        if RULE != "sgd" and RULE != "rowwise":
             tl.store(squares + place, square, mask)
-        if RULE != "sgd":
-            grad = grad / (tl.sqrt(square) + eps)
-        weight = weight * shrink - lr * grad
+        if RULE == "ftrl":
+            weight, clipped = _follow_leader(weight, pull, square, lr, eps, settings)
+            tl.store(means + place, clipped, mask)
+        else:
+            if RULE != "sgd":
+                grad = grad / (tl.sqrt(square) + eps)
+            weight = weight * shrink - lr * grad
         if roundings is not None:
             weight = _round_stochastically(weight, place, tl.load(roundings))
         tl.store(pointers, weight.to(table.dtype.element_ty), mask)

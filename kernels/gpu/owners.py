@@ -25,7 +25,7 @@ from fastfm.kernels.gpu.launch import Kernel, block_size, cdiv
 _TILE, _MAX_ENTRIES, _MAX_COLUMNS = 2048, 256, 128
 _ROUNDS = 3
 # Where each of the `StepSettings` stands in the `settings` tensor.
-LR, SIGN, COUPLED_DECAY, DECOUPLED_DECAY, EPS, LR_DECAY, BETA1, BETA2 = (
+LR, SIGN, COUPLED_DECAY, DECOUPLED_DECAY, EPS, LR_DECAY, BETA1, BETA2, L1, L2 = (
     tl.constexpr(at) for at in range(len(StepSettings.__annotations__))
 )
 

@@ -8,6 +8,7 @@ from fastfm.kernels.gpu import optim
 CASES = [
     ("adam", 2, 16, torch.float32),
     ("adam", 2, 1, torch.float32),
+    ("ftrl", 2, 16, torch.float32),
     ("sgd", 0, 16, torch.float32),
     ("adagrad", 1, 16, torch.float64),
     ("rowwise", 1, 128, torch.bfloat16),
@@ -17,7 +18,7 @@ CASES = [
 def launch_optimizer_kernels(device="cpu", entries=4096 * 39, table_rows=1000):
     """Calls the launchers directly, and reads no result."""
     rows = torch.zeros(entries, dtype=torch.int64, device=device)
-    step, settings = torch.zeros((), device=device), torch.zeros(8, dtype=torch.float64, device=device)
+    step, settings = torch.zeros((), device=device), torch.zeros(10, dtype=torch.float64, device=device)
     for rule, count, width, dtype in CASES:
         table = torch.zeros(table_rows, width, dtype=dtype, device=device)
         values = table.new_zeros(entries, width)

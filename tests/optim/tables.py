@@ -13,7 +13,8 @@ RULES = {
     "adam": (optim.Adam, torch.optim.SparseAdam),
 }
 OURS = {name: pair[0] for name, pair in RULES.items()} | {
-    "rowwise": functools.partial(optim.Adagrad, rowwise=True)
+    "rowwise": functools.partial(optim.Adagrad, rowwise=True),
+    "ftrl": functools.partial(optim.FTRL, beta=1e-3, l1=1e-3),
 }
 
 
