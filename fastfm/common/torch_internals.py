@@ -72,6 +72,11 @@ def weight_of(module: Any) -> Tensor:
     return module.weight if weight is None else weight
 
 
+def version_of(tensor: Tensor) -> int:
+    """Counts changes in place. Tensors made in inference mode keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def is_intercepted(module: nn.Module) -> bool:
     """Whether calling `module` does more than run its class's `forward`."""
     return bool(

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from fastfm.common.checks import as_int
 from fastfm.common.torch_internals import children_of
 from fastfm.lookups.arguments import first_order
+from fastfm.models.candidates import ScoresCandidates
 from fastfm.models.shallow import FM, checked_dropout, drawn_like, first_order_term
 from fastfm.nn import CCPMStack, FieldEmbedding
 from fastfm.ops.cin import cin
@@ -66,8 +67,8 @@ class NFM(FM):
         super().__init__(field_sizes, dim, **options)
         self.mlp = MLP(dim, hidden, self.bias, dropout)
 
-    def forward(self, ids: Tensor, values: Tensor | None = None) -> Tensor:
-        x = self.embedding(ids, values)
+    def forward(self, ids: Tensor, values: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
+        x = self.embedding(ids, values, offsets)
         return self.mlp(bi_interaction(x)) + first_order_term(x, self.linear) + self.bias
 
 
@@ -86,8 +87,8 @@ class DeepFM(FM):
         super().__init__(field_sizes, dim, **options)
         self.mlp = MLP(self.embedding.num_fields * dim, hidden, self.bias, dropout)
 
-    def forward(self, ids: Tensor, values: Tensor | None = None) -> Tensor:
-        x = self.embedding(ids, values)
+    def forward(self, ids: Tensor, values: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
+        x = self.embedding(ids, values, offsets)
         rows = x.dense()
         return fm(rows, first_order(x, self.linear)) + self.mlp(rows.flatten(1)) + self.bias
 
@@ -119,8 +120,8 @@ class xDeepFM(FM):
         self.output = drawn_like(self.bias, (sum(sizes),), sum(sizes))
         self.mlp = MLP(fields * dim, hidden, self.bias, dropout)
 
-    def forward(self, ids: Tensor, values: Tensor | None = None) -> Tensor:
-        x = self.embedding(ids, values)
+    def forward(self, ids: Tensor, values: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
+        x = self.embedding(ids, values, offsets)
         rows, maps, pooled = x.dense(), None, []
         for weight in self.cin:
             maps = cin(rows, maps, weight)
@@ -129,7 +130,7 @@ class xDeepFM(FM):
         return logits + first_order_term(x, self.linear) + self.bias
 
 
-class PNN(nn.Module):
+class PNN(ScoresCandidates, nn.Module):
     """The inner-product network: an MLP over the embeddings and the dot product of every pair."""
 
     def __init__(
@@ -147,8 +148,8 @@ class PNN(nn.Module):
         fields = self.embedding.num_fields
         self.mlp = MLP(fields * dim + math.comb(fields, 2), hidden, self.bias, dropout)
 
-    def forward(self, ids: Tensor, values: Tensor | None = None) -> Tensor:
-        rows = self.embedding(ids, values).dense()
+    def forward(self, ids: Tensor, values: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
+        rows = self.embedding(ids, values, offsets).dense()
         return self.mlp(torch.cat([rows.flatten(1), pairwise_dot(rows)], 1)) + self.bias
 
 
@@ -188,6 +189,6 @@ class CCPM(FM):
         ).to(self.bias)
         self.mlp = MLP(channels[-1] * self.stack.k[-1] * dim, hidden, self.bias, dropout)
 
-    def forward(self, ids: Tensor, values: Tensor | None = None) -> Tensor:
-        x = self.embedding(ids, values)
+    def forward(self, ids: Tensor, values: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
+        x = self.embedding(ids, values, offsets)
         return self.mlp(self.stack(x).flatten(1)) + first_order_term(x, self.linear) + self.bias

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fastfm.common.checks import as_int
 from fastfm.lookups.arguments import first_order
 from fastfm.lookups.lookup import Lookup
+from fastfm.models.candidates import ScoresCandidates
 from fastfm.nn import FactorizationMachine
 from fastfm.ops.afm import afm, dropout_options
 from fastfm.ops.bilinear import bilinear
@@ -33,13 +34,19 @@ def drawn_like(like: Tensor, shape: tuple[int, ...], inputs: int) -> nn.Paramete
     return nn.Parameter(like.new_empty(shape).uniform_(-(inputs**-0.5), inputs**-0.5))
 
 
-class FM(FactorizationMachine):
+class FM(ScoresCandidates, FactorizationMachine):
     """The factorization machine: a bias, a weight per id, and the dot product of every pair of fields."""
 
     bias: nn.Parameter
 
     def __init__(self, field_sizes: Iterable[int] | None = None, dim: int = 16, **options: Any) -> None:
         super().__init__(field_sizes, dim, True, **options)
+
+    forward = FactorizationMachine.forward  # named here, as `_side_vectors` holds for this one alone
+
+    def _side_vectors(self, rows: Tensor, own: list[int], others: list[int], leads: bool) -> Tensor:
+        """From the `[B, len(own), D]` rows of one side, what to multiply with the other side's result."""
+        return rows.sum(1)
 
 
 class FFM(FM):
@@ -50,8 +57,12 @@ class FFM(FM):
         fields = options.get("num_fields", 1) if sizes is None else len(sizes)
         super().__init__(sizes, as_int("num_fields", fields, 1) * as_int("dim", dim, 1), **options)
 
-    def forward(self, ids: Tensor, values: Tensor | None = None) -> Tensor:
-        return ffm(self.embedding(ids, values), self.linear) + self.bias
+    def forward(self, ids: Tensor, values: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
+        return ffm(self.embedding(ids, values, offsets), self.linear) + self.bias
+
+    def _side_vectors(self, rows: Tensor, own: list[int], others: list[int], leads: bool) -> Tensor:
+        shown = rows.unflatten(2, (self.embedding.num_fields, -1))[:, :, others]
+        return shown if leads else shown.transpose(1, 2)
 
 
 class FwFM(FM):
@@ -61,8 +72,16 @@ class FwFM(FM):
         super().__init__(field_sizes, dim, **options)
         self.pair_weight = nn.Parameter(self.bias.new_ones(math.comb(self.embedding.num_fields, 2)))
 
-    def forward(self, ids: Tensor, values: Tensor | None = None) -> Tensor:
-        return fwfm(self.embedding(ids, values), self.pair_weight, self.linear) + self.bias
+    def forward(self, ids: Tensor, values: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
+        return fwfm(self.embedding(ids, values, offsets), self.pair_weight, self.linear) + self.bias
+
+    def _side_vectors(self, rows: Tensor, own: list[int], others: list[int], leads: bool) -> Tensor:
+        if leads:
+            return rows
+        fields = self.embedding.num_fields
+        weights = rows.new_zeros(fields, fields)
+        weights[*torch.triu_indices(fields, fields, 1, device=rows.device)] = self.pair_weight
+        return (weights + weights.T)[others][:, own] @ rows
 
 
 class FmFM(FM):
@@ -73,8 +92,8 @@ class FmFM(FM):
         pairs = math.comb(self.embedding.num_fields, 2)
         self.pair_weight = nn.Parameter(torch.diag_embed(self.bias.new_ones(pairs, dim)))
 
-    def forward(self, ids: Tensor, values: Tensor | None = None) -> Tensor:
-        x = self.embedding(ids, values)
+    def forward(self, ids: Tensor, values: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
+        x = self.embedding(ids, values, offsets)
         return bilinear(x, self.pair_weight) + first_order_term(x, self.linear) + self.bias
 
 
@@ -90,8 +109,8 @@ class HOFM(FM):
         super().__init__(field_sizes, dim, **options)
         self.output = nn.Parameter(self.bias.new_ones(as_int("degree", degree, 2) - 1))
 
-    def forward(self, ids: Tensor, values: Tensor | None = None) -> Tensor:
-        x = self.embedding(ids, values)
+    def forward(self, ids: Tensor, values: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
+        x = self.embedding(ids, values, offsets)
         rows = x.dense()  # once: each op on the lookup would make a table gradient of its own
         terms = torch.stack([hofm(rows, degree) for degree in range(2, len(self.output) + 2)], 1)
         return (terms * self.output).sum(1) + first_order_term(x, self.linear) + self.bias
@@ -120,7 +139,7 @@ class AFM(FM):
         # Even attention gives each of P pairs 1 / P, so starting at P makes the untrained model an FM.
         self.output = nn.Parameter(self.bias.new_full((dim,), math.comb(self.embedding.num_fields, 2)))
 
-    def forward(self, ids: Tensor, values: Tensor | None = None) -> Tensor:
-        x, dropout = self.embedding(ids, values), self.dropout if self.training else 0.0
+    def forward(self, ids: Tensor, values: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
+        x, dropout = self.embedding(ids, values, offsets), self.dropout if self.training else 0.0
         pooled = afm(x, self.attention_weight, self.attention_bias, self.projection, dropout=dropout)
         return (pooled * self.output).sum(1) + first_order_term(x, self.linear) + self.bias

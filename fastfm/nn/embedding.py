@@ -16,6 +16,8 @@ from fastfm.ops.fm import fm
 class FieldEmbedding(Unscriptable):
     """One table for all fields. Its forward returns a lookup, for an op to fuse.
 
+    It takes `ids`, `values` and, for jagged bags, `offsets`, as `fastfm.lookup` does.
+
     Args:
         field_sizes: the ids in each field. Or leave it out and give `num_embeddings` and `num_fields`,
             for a table that all fields share, as hashed ids need.
@@ -74,7 +76,7 @@ class FieldEmbedding(Unscriptable):
     def reset_parameters(self) -> None:
         nn.init.normal_(self.embedding.weight, std=self.std)
 
-    def forward(self, ids: Tensor, values: Tensor | None = None) -> Lookup:
+    def forward(self, ids: Tensor, values: Tensor | None = None, offsets: Tensor | None = None) -> Lookup:
         if isinstance(ids, Tensor) and ids.ndim == 2 and ids.shape[1] != self.num_columns:
             raise ValueError(f"ids must be [B, {self.num_columns}], got shape {list(ids.shape)}")
         return lookup(
@@ -85,6 +87,8 @@ class FieldEmbedding(Unscriptable):
             padding_idx=self.padding_idx,
             bag_sizes=self.bag_sizes,
             pool=self.pool,
+            offsets=offsets,
+            num_fields=None if offsets is None else self.num_fields,
         )
 
 
@@ -102,6 +106,6 @@ class FactorizationMachine(Unscriptable):
         )
         self.bias = nn.Parameter(table.weight.new_zeros(1)) if bias else None
 
-    def forward(self, ids: Tensor, values: Tensor | None = None) -> Tensor:
-        logits = fm(self.embedding(ids, values), self.linear)
+    def forward(self, ids: Tensor, values: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
+        logits = fm(self.embedding(ids, values, offsets), self.linear)
         return logits if self.bias is None else logits + self.bias

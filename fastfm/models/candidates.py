@@ -1,0 +1,145 @@
+"""Scoring every context against every candidate.
+
+In FM, FwFM and FFM a logit is what each side scores alone, plus the dot product of a vector from each.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fastfm.common.checks import describe
+from fastfm.common.torch_internals import is_intercepted, version_of
+
+_PIECE = 1 << 22  # numbers in the embeddings of one piece
+
+
+class Side(NamedTuple):
+    alone: Tensor  # [B]: the logit with the other side's fields blank; the bias is in one side only
+    vectors: Tensor  # [B, K]
+
+
+@dataclass(frozen=True, repr=False)
+class Candidates:
+    """Made by a model's `prepare_candidates`."""
+
+    model: Any
+    versions: list[tuple[int, int]]  # of its weights, when `side` was worked out
+    ids: Tensor
+    side: Side | None
+
+
+class ScoresCandidates:
+    """Methods of every model. A model that factors has `_side_vectors` in the class of its `forward`."""
+
+    def prepare_candidates(self: Any, candidates: Tensor) -> Candidates:
+        """The candidates' share of the work, for `score_candidates` to use until the weights change."""
+        _check_ids("candidates", candidates)
+        columns = self.embedding.num_columns - candidates.shape[1]
+        fields = range(_count_fields(self.embedding, columns), self.embedding.num_fields)
+        side = _padded_side(self, candidates, (columns, 0), fields)
+        return Candidates(self, _versions(self), candidates.clone(), side)
+
+    def score_candidates(self: Any, context: Tensor, candidates: Tensor | Candidates) -> Tensor:
+        """`[U, N]` logits, with no gradient, of every context beside every candidate.
+
+        Args:
+            context: `[U, C]` ids of the first C fields.
+            candidates: `[N, F - C]` ids of the others, or what `prepare_candidates` made of them.
+        """
+        _check_ids("context", context)
+        kept = candidates if isinstance(candidates, Candidates) else self.prepare_candidates(candidates)
+        if kept.model is not self or kept.versions != _versions(self):
+            raise ValueError("these candidates were prepared with other weights: prepare them again")
+        columns, rest = context.shape[1], kept.ids.shape[1]
+        if columns + rest != self.embedding.num_columns:
+            raise ValueError(
+                f"context and candidates must have {self.embedding.num_columns} columns between them, "
+                f"got {columns} and {rest}"
+            )
+
+        def score_pairs(rows: Tensor, others: Tensor) -> Tensor:
+            return self(torch.cat([context[rows], kept.ids[others]], 1))
+
+        side = _padded_side(self, context, (0, rest), range(_count_fields(self.embedding, columns)))
+        if side is None or kept.side is None:
+            return scores_in_pieces(self, score_pairs, len(context), len(kept.ids))
+        return scores_of(side, kept.side)
+
+
+@torch.no_grad()
+def side_of(model: Any, alone: Callable[[Tensor], tuple], count: int, own: list[int]) -> Side | None:
+    """The side of `count` samples that fill the fields `own`, or None if the model does not factor.
+
+    `alone(rows)` gives the model's arguments for those samples, with rows of zeros in the other fields.
+    """
+    origin = next(each for each in type(model).__mro__ if "forward" in vars(each))
+    if "_side_vectors" not in vars(origin) or is_intercepted(model):
+        return None
+    others = [field for field in range(model.embedding.num_fields) if field not in own]
+    leads = (len(own), own) < (len(others), others)  # true of exactly one side, the narrower
+    logits, vectors = [], []
+    with torch.autocast(model.bias.device.type, enabled=False):
+        for rows in _pieces(model, count):
+            arguments = alone(rows)
+            logits.append(model(*arguments) - model.bias if leads else model(*arguments))
+            embeddings = model.embedding(*arguments).dense()[:, own]
+            vectors.append(model._side_vectors(embeddings, own, others, leads).flatten(1))
+    return Side(torch.cat(logits), torch.cat(vectors))
+
+
+def scores_of(context: Side, candidates: Side) -> Tensor:
+    with torch.autocast(context.alone.device.type, enabled=False):
+        return torch.addmm(candidates.alone, context.vectors, candidates.vectors.T).add_(
+            context.alone[:, None]
+        )
+
+
+@torch.no_grad()
+def scores_in_pieces(
+    model: Any, score_pairs: Callable[[Tensor, Tensor], Tensor], contexts: int, candidates: int
+) -> Tensor:
+    """`[U, N]`, from the logits of a few pairs of a context's and a candidate's number at a time."""
+    width = max(candidates, 1)
+    scores = [score_pairs(pairs // width, pairs % width) for pairs in _pieces(model, contexts * candidates)]
+    return torch.cat(scores).view(contexts, candidates)
+
+
+def _pieces(model: Any, count: int) -> Iterator[Tensor]:
+    size = _PIECE // (model.embedding.num_fields * model.embedding.dim) + 1
+    for start in range(0, max(count, 1), size):
+        yield torch.arange(start, min(start + size, count), device=model.bias.device)
+
+
+def _padded_side(model: nn.Module, ids: Tensor, padding: tuple[int, int], fields: range) -> Side | None:
+    def alone(rows: Tensor) -> tuple[Tensor, Tensor]:
+        own = ids[rows]
+        values = torch.ones_like(own, dtype=model.get_parameter("bias").dtype)
+        return nn.functional.pad(own, padding), nn.functional.pad(values, padding)
+
+    return side_of(model, alone, len(ids), list(fields))
+
+
+def _check_ids(name: str, ids: Any) -> None:
+    if not isinstance(ids, Tensor) or ids.is_floating_point():
+        raise TypeError(f"{name} must be an integer tensor, got {describe(ids)}")
+    if ids.ndim != 2:
+        raise ValueError(f"{name} must be [samples, fields], got shape {list(ids.shape)}")
+
+
+def _count_fields(embedding: Any, columns: int) -> int:
+    """The fields in the first `columns` columns of ids."""
+    ends = list(accumulate(embedding.bag_sizes or [1] * embedding.num_fields))
+    if columns not in ends[:-1]:
+        raise ValueError(
+            f"context and candidates must each hold whole fields, at least one, of {ends[-1]} columns; "
+            f"the candidates' begin at column {columns}"
+        )
+    return ends.index(columns) + 1
+
+
+def _versions(model: nn.Module) -> list[tuple[int, int]]:
+    return [(weight.data_ptr(), version_of(weight)) for weight in model.parameters()]

@@ -1,0 +1,67 @@
+"""`score_candidates` against the model's own logits on every joined row."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from fastfm import models
+from fastfm.models import candidates
+
+SIZES = [5, 6, 7, 8, 9]
+
+
+def draw(name, **options):
+    model = getattr(models, name)(SIZES, 4, **options).eval()
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, std=0.3)
+    return model, torch.randint(5, (9, model.embedding.num_columns))
+
+
+def joined(model, context, items):
+    rows = torch.cat([context.repeat_interleave(len(items), 0), items.repeat(len(context), 1)], 1)
+    return model(rows).view(len(context), len(items)).detach()
+
+
+@pytest.mark.parametrize("name", models.__all__)
+@pytest.mark.parametrize("split", [1, 3])
+def test_scores_are_those_of_the_joined_rows(name, split, monkeypatch):
+    monkeypatch.setattr(candidates, "_PIECE", 100)
+    model, ids = draw(name)
+    context, items = ids[:2, :split], ids[:, split:]
+    kept = model.prepare_candidates(items)
+    assert (kept.side is not None) == (name in ("FM", "FwFM", "FFM"))
+    for given in (items, kept):
+        assert_close(model.score_candidates(context, given), joined(model, context, items))
+    assert model.score_candidates(context, items[:0]).shape == (2, 0)
+
+
+@pytest.mark.parametrize("name", ["FM", "FwFM", "FFM"])
+def test_bags_and_padding(name):
+    model, ids = draw(name, bag_sizes=[2, 1, 3, 1, 1], pool="mean", padding_idx=1)
+    assert_close(model.score_candidates(ids[:, :3], ids[:, 3:]), joined(model, ids[:, :3], ids[:, 3:]))
+    with pytest.raises(ValueError, match="whole fields"):
+        model.score_candidates(ids[:, :4], ids[:, 4:])
+
+
+def test_a_forward_of_ones_own_is_not_factored():
+    class Squashed(models.FM):
+        def forward(self, ids):
+            return super().forward(ids).tanh()
+
+    model, ids = Squashed(SIZES, 4, std=1), torch.randint(5, (4, 5))
+    assert_close(model.score_candidates(ids[:, :2], ids[:, 2:]), joined(model, ids[:, :2], ids[:, 2:]))
+
+
+def test_mistakes_are_named():
+    model, ids = draw("FM")
+    kept = model.prepare_candidates(ids[:, 2:])
+    with pytest.raises(ValueError, match="5 columns between them, got 3 and 3"):
+        model.score_candidates(ids[:, :3], kept)
+    with pytest.raises(TypeError, match="context must be an integer tensor"):
+        model.score_candidates(ids[:, :2].float(), kept)
+    with pytest.raises(IndexError, match="outside field 2"):
+        model.prepare_candidates(ids[:, 2:] + 7)
+    with torch.no_grad():
+        model.embedding.weight.mul_(2)
+    with pytest.raises(ValueError, match="prepared with other weights"):
+        model.score_candidates(ids[:, :2], kept)
