@@ -1,6 +1,7 @@
 """Gradient clipping over dense and sparse gradients together."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,7 +47,8 @@ def clip_grad_norm_(
 
 def _sharing_memory(grads: dict[Tensor, Tensor]) -> list[Tensor]:
     """The parameters whose gradient is sparse, or overlaps another's."""
-    shared, spans = [], []
+    shared: list[Any] = []
+    spans = []
     for param, grad in grads.items():
         if grad.is_sparse:
             shared.append(param)

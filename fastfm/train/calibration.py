@@ -1,4 +1,4 @@
-"""A scale and a shift of the logits that make them honest probabilities, fitted on the validation rows."""
+"""A scale and a shift of the logits that make them honest predictions, fitted on the validation rows."""
 
 import numpy as np
 import scipy.optimize
@@ -8,9 +8,9 @@ _LEAST_SCALE = 0.02  # with no sign of skill: close to the base rate, but with t
 _CHANCE_GAIN = 3.0  # in summed log loss, what two parameters and the best of many epochs may gain by luck
 
 
-def to_base_rate(rate: float) -> tuple[float, float]:
+def to_constant(constant: float) -> tuple[float, float]:
     """The scale and shift for a model that no validation rows have checked."""
-    return _LEAST_SCALE, (1 - _LEAST_SCALE) * float(logit(rate))
+    return _LEAST_SCALE, (1 - _LEAST_SCALE) * constant
 
 
 def scale_and_shift(
@@ -23,7 +23,7 @@ def scale_and_shift(
     share = np.average(labels, weights=weights)
     rate = share if rate is None else rate
     weights = weights * np.where(labels, rate / share, (1 - rate) / (1 - share))
-    weights *= weights.sum() / (weights**2).sum()  # they now add up to the effective number of rows
+    weights = _as_rows(weights)
     # Softened, so that separable rows give a finite scale and one lucky click proves nothing.
     targets = labels + (rate - labels) / (2 * min(rate, 1 - rate) * weights.sum() + 1)
     mean, spread = logits.mean(), logits.std() or 1.0
@@ -39,6 +39,31 @@ def scale_and_shift(
     constant = np.array([0, logit(rate)])
     bounds = [(_LEAST_SCALE * spread, None), (None, None)]
     best = scipy.optimize.minimize(loss, constant, jac=gradient, bounds=bounds).x
-    trust = 1 - _CHANCE_GAIN / max(loss(constant) - loss(best), _CHANCE_GAIN)
-    slope, level = constant + max(trust, _LEAST_SCALE) * (best - constant)
+    slope, level = constant + _trust(loss(constant) - loss(best)) * (best - constant)
     return float(slope / spread), float(level - slope / spread * mean)
+
+
+def least_squares(
+    logits: np.ndarray, labels: np.ndarray, weights: np.ndarray, rate: float | None
+) -> tuple[float, float]:
+    """`scale_and_shift` for a numeric target whose mean is `rate`, or else that of these rows."""
+    weights = _as_rows(weights)
+    centre, mean = np.average([logits, labels], 1, weights)
+    (spread, shared), (_, variance) = np.cov(logits, labels, aweights=weights, bias=True)
+    slope = max(shared / (spread or 1), _LEAST_SCALE)
+    explained = np.clip(slope * shared / (variance or 1), 0, 1 - 1e-12)
+    rate = mean if rate is None else rate
+    # These rows' mean is off by chance. The logits show the part of that which they explain.
+    level = explained * (mean - rate) - slope * centre
+    trust = _trust(-(weights.sum() - 2) / 2 * np.log1p(-explained))  # a line fits any two rows
+    return float(trust * slope), float(rate + trust * level)
+
+
+def _as_rows(weights: np.ndarray) -> np.ndarray:
+    """Scaled to add up to the effective number of rows."""
+    return weights * (weights.sum() / (weights**2).sum())
+
+
+def _trust(gain: float) -> float:
+    """The share of a gain in summed log likelihood that chance does not explain."""
+    return max(1 - _CHANCE_GAIN / max(gain, _CHANCE_GAIN), _LEAST_SCALE)

@@ -102,7 +102,7 @@ def distinct(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
         if high - low < len(numbers) // 4 and high < 2**62:  # counts and small ids need no hash table
             return numbers.astype(np.int64, copy=False) - low, np.arange(low, high + 1)
     if pd.api.types.is_object_dtype(dtype) or getattr(dtype, "storage", None) == "python":
-        return _distinct_objects(np.asarray(column.array, dtype=object))
+        return _factorize_objects(np.asarray(column.array, dtype=object))
     if isinstance(dtype, np.dtype):  # pandas hashes no big-endian numbers
         codes, cells = pd.factorize(column.to_numpy(dtype.newbyteorder("=")), size_hint=1024)
     else:
@@ -114,19 +114,6 @@ def _as_array(cells: Any) -> np.ndarray:
     if isinstance(cells.dtype, pd.StringDtype):
         return cells.to_numpy(object)
     return np.asarray(cells) if cells.dtype.kind in "iufb" else pd.Series(cells).to_numpy(object)
-
-
-def _distinct_objects(objects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    # File readers reuse one object for equal strings, and addresses compare several times faster than text.
-    sample = objects[:1024]
-    different = len(set(map(id, sample)))
-    if len(sample) - different > different - len(set(sample)):  # most repeats are the same object
-        same, addresses = pd.factorize(np.frombuffer(objects.tobytes(), np.intp), size_hint=1024)
-        rows = np.empty(len(addresses), np.intp)
-        rows[same] = np.arange(len(objects))
-        codes, cells = _factorize_objects(objects[rows])
-        return codes[same], cells
-    return _factorize_objects(objects)
 
 
 def _factorize_objects(objects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -9,12 +9,15 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
+import torch
 
 from fastfm.train import spellings
+from fastfm.train.bags import Bags, holds_bags
 from fastfm.train.cells import as_numbers, canonical, cell_numbers, distinct, occurring
 from fastfm.train.frames import map_columns
 from fastfm.train.hashing import cell_keys
-from fastfm.train.kinds import FREQUENT, Sample, choose_kind
+from fastfm.train.inputs import Encoded, Inputs
+from fastfm.train.kinds import FREQUENT, Sample, check_bags, choose_kind
 
 UNSEEN = 0
 
@@ -41,6 +44,14 @@ class Column:
         complete: bool,
     ) -> "Column":
         """With the kind and edges that suit these values too. `complete` says that they are all the data."""
+        if self.kind == "bag":
+            return self
+        if holds_bags(column):
+            if declared == "binned" or self.kind in ("binned", "ranked"):
+                raise ValueError("a cell holds several values, but the column is one of quantities")
+            if declared is None:
+                check_bags(Bags.of(column.iloc[:: len(column) // 1024 + 1]).values)
+            return Column("bag", self.edges, self.keys, self.rows)  # a value's key is the same in a bag
         missing = self.keys == cell_keys(name, np.arange(0))
         if self.sample is None and not missing.all():
             return self._revised(column, labels)
@@ -138,6 +149,13 @@ def _quantile_edges(numbers: np.ndarray, bins: int) -> np.ndarray:
     return np.union1d(edges[1:], ordered[after[heavy]])
 
 
+def new_rows(keys: np.ndarray, taken: int, buckets: int) -> tuple[np.ndarray, int]:
+    """A row for each new key, and how many rows are then taken."""
+    rows, free = (keys % buckets + 1).astype(np.int32), min(len(keys), buckets - taken)
+    rows[:free] = np.arange(taken + 1, taken + 1 + free)
+    return rows, taken + free
+
+
 @dataclass(frozen=True)
 class Encoder:
     """Immutable, so that a failed fit leaves the one before it as it was."""
@@ -159,47 +177,66 @@ class Encoder:
         def plan(name: str, column: pd.Series) -> Column:
             return self.columns[name].planned(name, column, labels, declared.get(name), bins, complete)
 
-        planned = map_columns(plan, frame, self.columns)
+        planned = map_columns(plan, frame, self.columns, bags=self.columns)
         return replace(self, columns=dict(zip(self.columns, planned, strict=True)))
 
-    def learn(self, frame: pd.DataFrame, training: np.ndarray | slice) -> tuple["Encoder", np.ndarray]:
+    def learn(self, frame: pd.DataFrame, training: np.ndarray | slice) -> tuple["Encoder", Encoded]:
         """An encoder that also knows the values in the `training` rows, and its `encode(frame)`."""
 
         def scan(name: str, column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
-            codes, keys = self.columns[name].keyed(name, column, training)
+            column, part = (
+                (bags[name].values, bags[name].within(training)) if name in bags else (column, training)
+            )
+            codes, keys = self.columns[name].keyed(name, column, part)
             targets[name][:] = codes
-            seen = keys[occurring(codes[training], len(keys) - 1)]
+            seen = keys[occurring(codes[part], len(keys) - 1)]
             fresh = np.sort(seen[self.columns[name].find(seen) == UNSEEN])
             return keys, fresh[np.diff(fresh.astype(np.int64), prepend=-1) > 0]
 
-        ids, targets = self._allocate(frame)
-        scans = dict(zip(self.columns, map_columns(scan, frame, self.columns), strict=True))
+        ids, targets, bags = self._allocate(frame)
+        scans = dict(zip(self.columns, map_columns(scan, frame, self.columns, bags), strict=True))
         columns, taken = dict(self.columns), self.taken
         # Columns with few values choose first, so that it is the long tails that share rows.
         for name in sorted(scans, key=lambda name: len(scans[name][1])):
             fresh = scans[name][1]
-            rows = (fresh % self.buckets + 1).astype(np.int32)
-            free = min(len(fresh), self.buckets - taken)
-            rows[:free] = np.arange(taken + 1, taken + 1 + free)
-            columns[name], taken = columns[name].with_keys(fresh, rows), taken + free
+            rows, taken = new_rows(fresh, taken, self.buckets)
+            columns[name] = columns[name].with_keys(fresh, rows)
 
         def fill(name: str, column: pd.Series) -> None:
             targets[name][:] = columns[name].find(scans[name][0]).take(targets[name], mode="wrap")
 
         map_columns(fill, frame, columns)
-        return Encoder(columns, self.buckets, taken), ids
+        return Encoder(columns, self.buckets, taken), _joined(targets, bags) if bags else ids
 
-    def encode(self, frame: pd.DataFrame) -> np.ndarray:
-        """`[rows, fields]` int32, column-major: the table row of each cell."""
+    def only(self, names: list[str]) -> "Encoder":
+        return replace(self, columns={name: self.columns[name] for name in names})
+
+    def encode(self, frame: pd.DataFrame) -> Encoded:
+        """`[rows, fields]` int32, column-major: the table row of each cell. Jagged if a column has bags."""
 
         def fill(name: str, column: pd.Series) -> None:
-            codes, keys = self.columns[name].keyed(name, column)
+            codes, keys = self.columns[name].keyed(name, bags[name].values if name in bags else column)
             self.columns[name].find(keys).take(codes, out=targets[name], mode="wrap")
 
-        ids, targets = self._allocate(frame)
-        map_columns(fill, frame, self.columns)
-        return ids
+        ids, targets, bags = self._allocate(frame)
+        map_columns(fill, frame, self.columns, bags)
+        return _joined(targets, bags) if bags else ids
 
-    def _allocate(self, frame: pd.DataFrame) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    def _allocate(self, frame: pd.DataFrame) -> tuple[np.ndarray, dict[str, np.ndarray], dict[str, Bags]]:
+        """`[rows, fields]` ids, where each field's go, and the columns of bags, whose ids go elsewhere."""
         ids = np.empty((len(self.columns), len(frame)), np.int32)
-        return ids.T, dict(zip(self.columns, ids, strict=True))
+        names = [name for name, column in self.columns.items() if column.kind == "bag"]
+        bags = dict(
+            zip(names, map_columns(lambda _, cells: Bags.of(cells), frame, names, names), strict=True)
+        )
+        targets = dict(zip(self.columns, ids, strict=True))
+        return ids.T, targets | {name: np.empty(len(bags[name].values), np.int32) for name in bags}, bags
+
+
+def _joined(ids: dict[str, np.ndarray], bags: dict[str, Bags]) -> Inputs:
+    """Every field as bags, with the values that make each bag's sum its mean."""
+    lengths = np.stack(
+        [bags[name].lengths if name in bags else np.ones(len(ids[name]), np.int64) for name in ids]
+    )
+    values = (1 / lengths).astype(np.float32).repeat(lengths.ravel())
+    return Inputs.of_bags(*map(torch.from_numpy, (np.concatenate(list(ids.values())), values, lengths)))

@@ -4,6 +4,7 @@ binned  every number reads the row of its quantile
 ranked  frequent numbers and all text have their own rows; other numbers read their quantile's
 whole   every value has its own row, and all so far are whole numbers
 text    every value has its own row
+bag     as text, and a cell reads the mean of its values' rows
 """
 
 from typing import NamedTuple
@@ -87,6 +88,16 @@ def choose_kind(sample: Sample, known: str | None, complete: bool) -> str:
     if len(pd.unique(fractions)) > _FEW_VALUES or _is_quantity(sample, known == "ranked", complete):
         return "ranked"
     return "text" if text else "whole"
+
+
+def check_bags(values: pd.Series) -> None:
+    """Vectors of measurements would pass for bags of categories that never repeat."""
+    fractions = [value for value in map(canonical, values.iloc[:_PROBE_ROWS]) if isinstance(value, float)]
+    if len(set(fractions)) > _FEW_VALUES:
+        raise ValueError(
+            f"its cells hold fractions such as {fractions[0]}, but the values in a bag are categories; "
+            "give each number a column of its own, or name the column in `categorical`"
+        )
 
 
 def _is_quantity(sample: Sample, presumed: bool, complete: bool) -> bool:

@@ -1,8 +1,9 @@
 """A model with its optimizer: one training step, and that step replayed from a CUDA graph."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,13 +16,18 @@ from fastfm.train.network import is_table, lengthened, tables
 Moments = dict[tuple[str, str], dict[str, Tensor]]  # by optimizer and parameter name
 
 # With the learning rate that each starts from.
-OPTIMIZERS = {"adam": (optim.Adam, 1e-3), "adagrad": (optim.Adagrad, 0.02), "sgd": (optim.SGD, 0.5)}
+OPTIMIZERS: dict[str, tuple[Callable[..., torch.optim.Optimizer], float]] = {
+    "adam": (optim.Adam, 1e-3),
+    "adagrad": (optim.Adagrad, 0.02),
+    "sgd": (optim.SGD, 0.5),
+    "ftrl": (functools.partial(optim.FTRL, beta=1e-3), 0.05),  # beta: about one row's share of a gradient
+}
 
 _WARM_UP_STEPS = 3
 _STEPS_FOR_A_GRAPH = 16
 
 
-def prefers_sparse(rows: int, lookups: int) -> bool:
+def prefers_sparse(rows: int, lookups: float) -> bool:
     """Whether to update only the rows of a batch's `lookups`, rather than sweep the table.
 
     The two cost about the same at 3 rows a look-up. The switch comes sooner because dense Adam keeps
@@ -30,7 +36,7 @@ def prefers_sparse(rows: int, lookups: int) -> bool:
     return rows > lookups
 
 
-def adam_rate(distance: float, steps: int, fields: int) -> float:
+def adam_rate(distance: float, steps: int, fields: float) -> float:
     """A rate at which `steps` can move a logit by `distance`, and no lower than the usual one.
 
     Adam moves each weight by about its rate a step, so that at the usual rate small data ends half trained.
@@ -40,7 +46,13 @@ def adam_rate(distance: float, steps: int, fields: int) -> float:
 
 class Learner:
     def __init__(
-        self, model: nn.Module, optimizer: str, learning_rate: float | None, l2: float, sparse: bool
+        self,
+        model: nn.Module,
+        optimizer: str,
+        learning_rate: float | None,
+        l2: float,
+        sparse: bool,
+        l1: float = 0.0,
     ) -> None:
         self.model, self.rule, self.l2, self.sparse = model, optimizer, l2, sparse
         self.tables = tables(model)
@@ -48,8 +60,10 @@ class Learner:
             table.sparse = sparse
         held = [table.weight for table in self.tables]
         others = [each for each in model.parameters() if not is_table(model, each)]
-        groups = [
-            {"params": held, "weight_decay": l2 if sparse else 0.0},
+        # On embeddings, which start small, l1 would end at zeros from which no gradient leads away.
+        groups: list[dict[str, Any]] = [
+            {"params": held[:1] if l1 else held, "weight_decay": l2 if sparse else 0.0},
+            {"params": held[1:] if l1 else [], "weight_decay": l2 if sparse else 0.0, "l1": l1},
             {"params": [each for each in others if each.ndim > 1], "weight_decay": l2},
             {"params": [each for each in others if each.ndim == 1], "weight_decay": 0.0},
         ]
@@ -61,10 +75,10 @@ class Learner:
     def step(self, batch: Examples, batch_size: int) -> Tensor:
         """Train on `batch`, and return its summed loss. A short last batch takes a shorter step."""
         with torch.enable_grad():
-            loss = batch.total_loss(self.model(batch.ids))
+            loss = batch.total_loss(self.model(*batch.inputs.arguments))
             (loss / batch_size).backward()
         if self.l2 and not self.sparse:
-            self._decay_touched_rows(batch.ids)
+            self._decay_touched_rows(batch.inputs.ids)
         self.optimizer.step()
         self.optimizer.zero_grad()
         return loss.detach()
@@ -113,10 +127,11 @@ class Stepper:
 
     def __init__(self, learner: Learner, examples: Examples, batch_size: int, steps: int) -> None:
         self.learner, self.examples, self.batch_size = learner, examples, batch_size
-        device = examples.ids.device
+        device = examples.inputs.ids.device
         self.loss = torch.zeros((), dtype=torch.float64, device=device)
         self.wants_graph = (
-            can_be_captured(examples.ids)
+            can_be_captured(examples.inputs.ids)
+            and examples.inputs.offsets is None  # the number of ids in bags differs by batch
             and steps >= _STEPS_FOR_A_GRAPH
             and not torch.are_deterministic_algorithms_enabled()
         )
@@ -125,14 +140,16 @@ class Stepper:
         self._full_steps = 0
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        """Steps go inside this."""
+    def running(self, seed: int) -> Iterator[None]:
+        """Steps go inside this. Dropout acts here alone, and follows `seed`."""
         device = self.loss.device
         try:
             # A caller's autocast would keep using its first cast of each weight, whatever the steps did.
-            with torch.autocast(device.type, enabled=False), _training_stream(device):
+            with torch.autocast(device.type, enabled=False), _training_stream(device), _seeded(device, seed):
+                self.learner.model.train()
                 yield
         finally:
+            self.learner.model.eval()
             self.graph = None  # left to the garbage collector, it could be freed during a later capture
 
     def __call__(self, rows: Tensor) -> None:
@@ -152,6 +169,15 @@ class Stepper:
 
     def _run(self, rows: Tensor) -> None:
         self.loss += self.learner.step(self.examples.take(rows), self.batch_size)
+
+
+@contextmanager
+def _seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """torch's global generators are left as they were."""
+    on_cpu = device.type == "cpu"
+    with torch.random.fork_rng([] if on_cpu else [device], device_type="cuda" if on_cpu else device.type):
+        (torch.default_generator if on_cpu else torch.get_device_module(device)).manual_seed(seed)
+        yield
 
 
 @contextmanager

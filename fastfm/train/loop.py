@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from fastfm.train.calibration import scale_and_shift, to_base_rate
-from fastfm.train.examples import Examples, logits_of, metrics_of
+from fastfm.train.calibration import to_constant
+from fastfm.train.examples import Examples, logits_of
 from fastfm.train.learner import Learner, Stepper
 from fastfm.train.network import is_table, rescale, tables
 
@@ -38,7 +38,7 @@ class Run:
     """Training on the `rows` of `examples`. Each evaluation adds an entry to `history`.
 
     Early stopping judges the model as it would be once calibrated, since a model often goes on learning
-    after it has grown overconfident. `base_rate` is that of the data, if `validation` is a part of it.
+    after it has grown overconfident. `base_rate` is the data's mean label, if `validation` is a part of it.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class Run:
         schedule: Schedule,
         base_rate: float | None = None,
     ) -> None:
-        self.base_rate = base_rate
+        self.base_rate, self.objective = base_rate, examples.objective
         self.model, self.rows, self.validation, self.schedule = learner.model, rows, validation, schedule
         batch_size = min(schedule.batch_size, len(rows))
         self.steps_per_epoch = math.ceil(len(rows) / batch_size)
@@ -85,13 +85,13 @@ class Run:
             self.model.load_state_dict(self._best.weights)
             rescale(self.model, *self._best.calibration)
         elif self.validation is None and self.base_rate is not None and self.schedule.patience is not None:
-            rescale(self.model, *to_base_rate(self.base_rate))
+            rescale(self.model, *to_constant(self.objective.constant(self.base_rate)))
         self._check_weights(slice(None))
 
     def fit_once(self, seed: int, shift: float) -> None:
         """Add `shift` to the bias of a model in use, and train it. On any error it is left as it was."""
         touched = self.rows.new_zeros(tables(self.model)[0].num_embeddings, dtype=torch.bool)
-        touched[self.stepper.examples.ids] = True
+        touched[self.stepper.examples.inputs.ids] = True
         rows = touched.nonzero()[:, 0]
         with self.stepper.learner.undoing_failure(rows):
             self.model.get_parameter("bias").detach().add_(shift)
@@ -104,7 +104,7 @@ class Run:
         last = self.steps_per_epoch * schedule.epochs
         hidden = None if schedule.verbose is None else not schedule.verbose
         bar = tqdm(total=len(self.rows) * schedule.epochs, unit=" rows", unit_scale=True, disable=hidden)
-        with bar, self.stepper.running():
+        with bar, self.stepper.running(seed + 1):
             for epoch in range(1, schedule.epochs + 1):
                 bar.set_description(f"epoch {epoch}", refresh=False)
                 order = self.rows[torch.randperm(len(self.rows), generator=rng, device=device)]
@@ -124,7 +124,8 @@ class Run:
     def _check_weights(self, rows: Tensor | slice) -> None:
         """No loss has seen what the last step did to these table rows and the other parameters."""
         weights = [each[rows] if is_table(self.model, each) else each for each in self.model.parameters()]
-        self._check_finite(logits_of(self.model, self.stepper.examples.ids[:256]), *weights)
+        some = self.stepper.examples.inputs.take(self.rows[:256])
+        self._check_finite(logits_of(self.model, some), *weights)
 
     def _check_finite(self, *tensors: Tensor) -> None:
         if not all(math.isfinite(tensor.detach().sum()) for tensor in tensors):
@@ -134,7 +135,7 @@ class Run:
 
     def _mean_loss(self) -> float:
         self._check_finite(self.stepper.loss)
-        return float(self.stepper.loss) / self._rows_since_entry
+        return float(self.stepper.loss) * self.objective.loss_unit / self._rows_since_entry
 
     def _evaluate(self, epoch: int) -> None:
         entry = {"epoch": epoch, "step": self.steps, "loss": self._mean_loss()}
@@ -142,22 +143,26 @@ class Run:
         self._rows_since_entry = 0
         if self.validation is None:
             return self.history.append(entry)
-        logits, stops_early = logits_of(self.model, self.validation.ids), self.schedule.patience is not None
+        logits, stops_early = (
+            logits_of(self.model.eval(), self.validation.inputs),
+            self.schedule.patience is not None,
+        )
+        self.model.train()
         self._check_finite(logits)
-        scale, shift = 1.0, 0.0
-        if stops_early:
-            outputs = logits.cpu().double().numpy()
-            scale, shift = scale_and_shift(outputs, *self.validation.labels_and_weights(), self.base_rate)
-        self.history.append(entry | metrics_of(scale * logits.double() + shift, self.validation))
+        outputs, truth = logits.cpu().double().numpy(), self.validation.labels_and_weights()
+        scale, shift = (
+            self.objective.calibrated(outputs, *truth, self.base_rate) if stops_early else (1.0, 0.0)
+        )
+        self.history.append(entry | self.objective.metrics(scale * outputs + shift, *truth))
         if stops_early and (self._best is None or self._rank(-1) > self._rank(self._best.entry)):
             # One assignment, so that Ctrl-C cannot leave half of two states.
             weights = {name: weight.clone() for name, weight in self.model.state_dict().items()}
             self._best = _Best(len(self.history) - 1, weights, (scale, shift))
 
     def _rank(self, index: int) -> tuple[float, float]:
-        """The log loss breaks ties: the AUC can reach 1 long before the probabilities are any good."""
-        entry = self.history[index]
-        return entry["auc"] if self.schedule.metric == "auc" else 0.0, -entry["logloss"]
+        """The loss breaks ties: the AUC can reach 1 long before the probabilities are any good."""
+        entry, metric = self.history[index], self.schedule.metric
+        return entry[metric] if metric == "auc" else -entry[metric], -entry[self.objective.metric_names[0]]
 
     def _show(self, bar: tqdm, loss: float) -> None:
         shown = {"loss": loss}

@@ -1,4 +1,4 @@
-"""Building the classifier's torch model, and growing its tables as new values arrive."""
+"""Building an estimator's torch model, and growing its tables as new values arrive."""
 
 import inspect
 import json
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fastfm import models
 from fastfm.common.checks import check_choice
 from fastfm.train.encoder import UNSEEN
+from fastfm.train.modules import SparseFM
 
 MODELS: dict[str, type[nn.Module]] = {name.lower(): getattr(models, name) for name in models.__all__}
 
@@ -30,9 +31,19 @@ _BY_FAN: dict[str, Callable[..., Tensor]] = {
 INITS = (*_SCALED, *_BY_FAN)
 
 
-def architecture(model: str, dim: int, fields: int, options: Mapping[str, Any] | None) -> dict[str, Any]:
-    """All that decides the model's shape, as plain JSON values, with today's defaults written out."""
+def architecture(
+    model: str, dim: int, fields: int | None, options: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """All that decides the model's shape, as plain JSON values, with today's defaults written out.
+
+    Sparse rows have no `fields`.
+    """
     check_choice("model", model, tuple(MODELS))
+    if fields is None and model != "fm":
+        raise ValueError(
+            f'model must be "fm" for sparse input, got {model!r}, which needs to know the fields: '
+            "give it a table with a column for each"
+        )
     parameters = inspect.signature(MODELS[model]).parameters.values()
     defaults = {each.name: each.default for each in parameters if each.kind == each.KEYWORD_ONLY}
     unknown = [name for name in options or () if name not in defaults]
@@ -49,17 +60,19 @@ def plain(value: Any) -> Any:
 def build(shape: Mapping[str, Any], rows: int, seed: int) -> nn.Module:
     """The model of an `architecture`, on the CPU. torch's global generator is left as it was."""
     options = dict(shape)
+    kind = MODELS[options.pop("model")]
+    if options["num_fields"] is None:
+        kind, options["num_fields"] = SparseFM, 1
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         torch.default_generator.manual_seed(seed)
-        return MODELS[options.pop("model")](num_embeddings=rows, dtype=torch.float32, **options)
+        return kind(num_embeddings=rows, dtype=torch.float32, **options).eval()
 
 
-def start(shape: Mapping[str, Any], init: str, log_odds: float, seed: int) -> nn.Module:
-    """An untrained model that predicts the base rate. Its tables have only the row for unseen values."""
+def start(shape: Mapping[str, Any], init: str, seed: int) -> nn.Module:
+    """An untrained model. Its tables have only the row for unseen values."""
     model = build(shape, UNSEEN + 1, seed)
     for table in tables(model):
         nn.init.zeros_(table.weight)
-    nn.init.constant_(model.get_parameter("bias"), log_odds)
     if init in _BY_FAN:
         rng = torch.Generator().manual_seed(seed)
         for name, weight in model.named_parameters():
@@ -94,15 +107,19 @@ def grow(model: nn.Module, rows: int, init: str, scale: float, seed: int) -> Non
 @torch.no_grad()
 def rescale(model: nn.Module, scale: float, shift: float) -> None:
     """Change the weights so that each logit becomes `scale * logit + shift`, for a scale above 0."""
+    model.get_parameter("bias").mul_(scale).add_(shift)
     embeddings, *first_order = tables(model)
     layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
     for weight in [table.weight for table in first_order] + [layer.weight for layer in layers[-1:]]:
         weight.mul_(scale)
-    if not layers or isinstance(model, models.DeepFM):  # products of two embeddings go straight to the logit
+    if isinstance(model, (models.AFM, models.HOFM, models.xDeepFM)):
+        model.output.mul_(scale)
+    elif not layers or isinstance(
+        model, models.DeepFM
+    ):  # products of two embeddings go straight to the logit
         embeddings.weight.mul_(scale**0.5)
         for layer in layers[:1]:
             layer.weight.div_(scale**0.5)
-    model.get_parameter("bias").mul_(scale).add_(shift)
 
 
 def lengthened(tensor: Tensor, rows: int) -> Tensor:

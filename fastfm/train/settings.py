@@ -1,4 +1,4 @@
-"""Checks on the classifier's parameters."""
+"""Checks on an estimator's parameters."""
 
 import math
 from numbers import Real
@@ -15,10 +15,10 @@ from fastfm.train.loop import Schedule
 from fastfm.train.network import INITS
 
 
-def check_settings(params: dict[str, Any]) -> Schedule:
+def check_settings(params: dict[str, Any], metrics: tuple[str, ...]) -> Schedule:
     """Check what `get_params` returned; `network.architecture` checks the model's own options."""
     check_choice("optimizer", params["optimizer"], tuple(OPTIMIZERS))
-    check_choice("metric", params["metric"], ("auc", "logloss"))
+    check_choice("metric", params["metric"], metrics)
     check_choice("init", params["init"], INITS)
     check_buckets(params["buckets"])
     for name, minimum in (("dim", 1), ("bins", 2), ("batch_size", 1), ("epochs", 1)):
@@ -31,8 +31,11 @@ def check_settings(params: dict[str, Any]) -> Schedule:
     _check_between("validation_fraction", params["validation_fraction"], 1)
     if params["learning_rate"] is not None:
         _check_between("learning_rate", params["learning_rate"], math.inf)
-    if params["l2"] != 0:
-        _check_between("l2", params["l2"], math.inf)
+    for name in ("l1", "l2"):
+        if params[name] != 0:
+            _check_between(name, params[name], math.inf)
+    if params["l1"] and params["optimizer"] != "ftrl":
+        raise ValueError(f'l1 needs optimizer="ftrl", got {params["optimizer"]!r}')
     return Schedule(
         int(params["batch_size"]),
         *(params[name] for name in ("epochs", "metric", "eval_every", "patience", "verbose")),

@@ -14,7 +14,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-FORMAT = "fastfm.CTRClassifier"
+CLASSIFIER, REGRESSOR = "fastfm.CTRClassifier", "fastfm.FMRegressor"  # the formats
 VERSION = 2
 
 
@@ -27,13 +27,15 @@ def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:
     return f"{crc:08x}"
 
 
-def write(path: str | os.PathLike, description: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+def write(
+    path: str | os.PathLike, kind: str, description: dict[str, Any], arrays: dict[str, np.ndarray]
+) -> None:
     """Replace `path` whole, or leave it as it was."""
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save {path}: there is no folder {target.parent}")
     text = json.dumps(description, allow_nan=False)
-    metadata = {"format": FORMAT, "version": str(VERSION), "json": text, "crc32": _checksum(text, arrays)}
+    metadata = {"format": kind, "version": str(VERSION), "json": text, "crc32": _checksum(text, arrays)}
     prefix = f".fastfm-{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]}"  # names can be long
     draft = target.with_name(f"{prefix}-{uuid.uuid4().hex}.tmp")
     earlier = list(target.parent.glob(f"{prefix}-*.tmp"))  # of saves that were killed, or are still running
@@ -56,12 +58,12 @@ def write(path: str | os.PathLike, description: dict[str, Any], arrays: dict[str
             other.unlink()
 
 
-def read(path: str | os.PathLike) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def read(path: str | os.PathLike, kind: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     try:
         # safetensors' own errors for a folder or an unreadable file name neither the path nor the cause.
         with open(path, "rb"), safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
-            _check_format(path, metadata)
+            _check_format(path, kind, metadata)
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
     except SafetensorError as error:
         raise ValueError(f"{path} is damaged, or is not a safetensors file: {error}") from error
@@ -70,10 +72,13 @@ def read(path: str | os.PathLike) -> tuple[dict[str, Any], dict[str, np.ndarray]
     return json.loads(metadata["json"]), arrays
 
 
-def _check_format(path: str | os.PathLike, metadata: dict[str, str]) -> None:
-    version = metadata.get("version", "")
-    if metadata.get("format") != FORMAT or not version.isdecimal():
-        raise ValueError(f"{path} is damaged, or was not written by CTRClassifier.save")
+def _check_format(path: str | os.PathLike, kind: str, metadata: dict[str, str]) -> None:
+    version, found = metadata.get("version", ""), metadata.get("format")
+    if found not in (CLASSIFIER, REGRESSOR) or not version.isdecimal():
+        raise ValueError(f"{path} is damaged, or was not written by {kind.removeprefix('fastfm.')}.save")
+    if found != kind:
+        name = found.removeprefix("fastfm.")
+        raise ValueError(f"{path} was written by {name}.save: read it with {name}.load")
     if int(version) > VERSION:
         raise ValueError(
             f"{path} has the newer format {version}, and this fastfm reads up to {VERSION}: upgrade fastfm"

@@ -3,7 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from fastfm.train import CTRClassifier
+from fastfm.train import CTRClassifier, FMRegressor
+
+QUICK = dict(dim=4, epochs=4, batch_size=64, learning_rate=0.02, bins=8, random_state=0)
 
 
 def click_log(rows=600, seed=0):
@@ -22,8 +24,7 @@ def click_log(rows=600, seed=0):
 
 
 def quick(model="fm", **options):
-    defaults = dict(dim=4, epochs=4, batch_size=64, learning_rate=0.02, bins=8, random_state=0)
-    return CTRClassifier(model, **defaults | options)
+    return CTRClassifier(model, **QUICK | options)
 
 
 def assert_same_predictions(first, second, X):
@@ -41,3 +42,15 @@ def incomes(rows, seed=0):
     rng = np.random.default_rng(seed)
     income = rng.lognormal(10.5, 0.8, rows)
     return income, clicks_at(2.6 * (np.log(income) - 10.5), rng)
+
+
+def tagged(rows=600, seed=0):
+    """`click_log`'s columns and up to four `tags`, of which "t0" and "t1" decide the clicks."""
+    rng = np.random.default_rng(seed)
+    tags = [[f"t{n}" for n in rng.permutation(8)[: rng.integers(5)]] for _ in range(rows)]
+    logits = np.array([4 * ("t0" in bag) - 4 * ("t1" in bag) for bag in tags])
+    return click_log(rows, seed)[0].assign(tags=tags), clicks_at(logits, rng)
+
+
+def quick_regressor(model="fm", **options):
+    return FMRegressor(model, **QUICK | options)

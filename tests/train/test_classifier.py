@@ -150,6 +150,7 @@ def test_numeric_columns_are_binned_by_quantile():
         model.predict(frame[:2].assign(user=["1", "1,5"]))
 
 
+@pytest.mark.filterwarnings("ignore:A column-vector y")
 @pytest.mark.parametrize("classes", [(-1, 1), (False, True), ("None", "click"), (0.0, 1.0), (0, "yes")])
 @pytest.mark.parametrize("wrap", [list, pd.Categorical, pd.DataFrame])
 def test_any_two_labels(fitted, classes, wrap):
@@ -187,7 +188,7 @@ def test_scikit_learn_tools(fitted):
         (dict(X=X[:0], y=y[:0]), "X is empty"),
         (dict(X=X[[]]), "X is empty"),
         (dict(X=X.user), "DataFrame or a 2-D array"),
-        (dict(X=scipy.sparse.eye(600)), "not a sparse"),
+        (dict(eval_set=(scipy.sparse.eye(600), y)), "not a sparse"),
         (dict(X=pd.concat([X, X.user], axis=1)), r"duplicated columns: \['user'\]"),
         (dict(y=None), "y is required"),
         (dict(y=y * 0), "only one class"),
@@ -253,3 +254,22 @@ def test_mistyped_arguments_are_named(tmp_path):
         quick(numeric=np.int64(9)).fit(X, y)
     with pytest.raises(OSError, match=tmp_path.name):
         CTRClassifier.load(tmp_path)
+
+
+def test_class_weights_multiply_the_sample_weights(tmp_path):
+    own = np.arange(600) % 3 + 1
+    model = quick(class_weight={1: 4}).fit(X, y, (X, y), own)
+    assert_same_predictions(model, quick().fit(X, y, (X, y, 1 + 3 * y), own * (1 + 3 * y)), X)
+    model.save(tmp_path / "model")
+    assert CTRClassifier.load(tmp_path / "model").class_weight == {1: 4}
+    rare = (y == 1) & (X.user < 5)
+    balanced = quick().fit(X, rare, sample_weight=np.where(rare, 1 / rare.mean(), 1 / (1 - rare.mean())))
+    assert_same_predictions(quick(class_weight="balanced").fit(X, rare), balanced, X)
+    with pytest.raises(ValueError, match='"balanced" needs all the rows'):
+        quick(class_weight="balanced").partial_fit(X, y)
+
+
+@pytest.mark.parametrize("given", ["even", {2: 1}, {0: 0}, {1: np.inf}])
+def test_bad_class_weights_are_named(given):
+    with pytest.raises(ValueError, match=r"^class_weight "):
+        quick(class_weight=given).fit(X, y)

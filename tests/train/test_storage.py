@@ -12,12 +12,12 @@ import safetensors.numpy
 import torch
 from sklearn.exceptions import NotFittedError
 
-from fastfm.train import CTRClassifier, storage
+from fastfm.train import CTRClassifier, FMRegressor, storage
 from tests.train.clicks import assert_same_predictions, click_log, quick
 
 X, y = click_log()
 
-# Each written once, by that format, from `click_log`. Every release must read them: never regenerate them.
+# Each written once, by that format, from generated rows. Every release must read them: never regenerate them.
 VERSION_1, VERSION_2 = (Path(__file__).with_name(f"version{number}") for number in (1, 2))
 
 
@@ -48,7 +48,7 @@ def test_version_1_models_are_saved_again_and_train_on(file, record, tmp_path):
     expected = json.loads((VERSION_1 / record).read_text())
     if file == "fm.pickle":
         model = pickle.loads((VERSION_1 / file).read_bytes())
-        assert model.get_params() == expected["params"]
+        assert model.get_params() == expected["params"] | {"class_weight": None, "l1": 0}
     else:
         model = CTRClassifier.load(VERSION_1 / file, device="cpu")
     model.save(tmp_path / "again")
@@ -70,6 +70,14 @@ def test_the_version_2_file_loads():
     assert {name: column.kind for name, column in columns.items()} == expected["kinds"]
     assert [name for name, column in columns.items() if column.sample] == ["hour"]
     assert loaded._fitted.class_rows.sum() == pytest.approx(600)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("bags", FMRegressor), ("matrix", CTRClassifier)])
+def test_version_2_files_of_bags_and_sparse_rows_load(name, kind):
+    expected = json.loads((VERSION_2 / f"{name}.json").read_text())
+    loaded = kind.load(VERSION_2 / f"{name}.safetensors", device="cpu")
+    outputs = loaded.model_(*loaded.encode(expected["rows"])).detach()
+    np.testing.assert_allclose(outputs, expected["outputs"], atol=1e-5)
 
 
 def test_saving_between_chunks_keeps_what_plans_the_columns(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from sklearn.metrics import log_loss, roc_auc_score
 
-from fastfm.train import classifier, learner
+from fastfm.train import CTRClassifier, estimator, learner
 from fastfm.train.network import INITS, MODELS
 from tests.train.clicks import assert_same_predictions, click_log, quick
 
@@ -20,7 +20,7 @@ OVERFITS = dict(learning_rate=0.1, epochs=200)
 
 @pytest.fixture(params=[False, True], ids=["dense", "sparse"])
 def either_update(request, monkeypatch):
-    monkeypatch.setattr(classifier, "prefers_sparse", lambda *_: request.param)
+    monkeypatch.setattr(estimator, "prefers_sparse", lambda *_: request.param)
 
 
 def interrupt_at(monkeypatch, step):
@@ -123,6 +123,34 @@ def test_random_state_alone_decides():
     assert np.abs(other.predict_proba(X) - first).max() > 0.01
 
 
+@pytest.mark.parametrize("model", ["deepfm", "afm"])
+def test_dropout_acts_in_steps_alone_and_follows_random_state(model, tmp_path):
+    def train(dropout):
+        options = dict(model_options={"dropout": dropout}, epochs=2, device="cpu")
+        return quick(model, **options).fit(X, y, VALIDATION)
+
+    before, first = torch.get_rng_state(), train(0.5)
+    assert torch.equal(torch.get_rng_state(), before)
+    assert log_loss(VALIDATION[1], first.predict_proba(VALIDATION[0])) == pytest.approx(
+        first.history_[first.best_index_]["logloss"], abs=1e-6
+    )
+    torch.manual_seed(99)
+    first.save(tmp_path / "model")
+    for same in (train(0.5), CTRClassifier.load(tmp_path / "model", "cpu")):
+        np.testing.assert_array_equal(same.predict_proba(X), first.predict_proba(X))
+    assert np.abs(train(0).predict_proba(X) - first.predict_proba(X)).max() > 1e-3
+
+
+def test_l1_leaves_weak_first_order_weights_at_zero(either_update):
+    model = quick(optimizer="ftrl", learning_rate=0.1, l1=0.15).fit(
+        X, X.site.isin(["site 1", "site 3", "site 4"])
+    )
+    weights = model.model_.linear(model.encode(X)[0])[:, :, 0]  # hour, price, site, user
+    assert weights[:, 2].all() and (weights[:, 3] == 0).float().mean() > 0.8
+    with pytest.raises(ValueError, match='l1 needs optimizer="ftrl"'):
+        quick(l1=0.3).fit(X, y)
+
+
 @pytest.mark.parametrize("optimizer", learner.OPTIMIZERS)
 def test_each_optimizer_learns_at_its_own_rate(optimizer, either_update):
     model = quick(optimizer=optimizer, learning_rate=None, epochs=12, patience=None).fit(X, y)
@@ -132,7 +160,7 @@ def test_each_optimizer_learns_at_its_own_rate(optimizer, either_update):
 def test_l2_means_the_same_in_sparse_and_dense_updates(monkeypatch):
     frame, fits = X.assign(user=np.arange(600) % 300), []
     for sparse, l2 in ((False, 0.05), (True, 0.05), (True, 0)):
-        monkeypatch.setattr(classifier, "prefers_sparse", lambda *_, sparse=sparse: sparse)
+        monkeypatch.setattr(estimator, "prefers_sparse", lambda *_, sparse=sparse: sparse)
         fits.append(quick(optimizer="sgd", learning_rate=0.5, l2=l2, patience=None).fit(frame, y))
     assert_same_predictions(fits[0], fits[1], frame)
     assert fits[1].model_.linear.weight.norm() < 0.7 * fits[2].model_.linear.weight.norm()
@@ -235,7 +263,7 @@ def test_no_step_waits_for_the_gpu(gpu, either_update, monkeypatch):
 def test_the_callers_torch_mode_changes_nothing(mode, tmp_path):
     def train():
         quick("deepfm", optimizer="sgd", epochs=1).fit(X, y).save(tmp_path / "model")
-        return classifier.CTRClassifier.load(tmp_path / "model")
+        return CTRClassifier.load(tmp_path / "model")
 
     plain = train().partial_fit(X, y)
     device = plain.model_.bias.device.type
