@@ -28,6 +28,7 @@ class Backend:
     is_default_for: Callable[[Tensor], bool]
     takes: Callable[[Tensor], bool]  # when it is forced
     checks_ids: Callable[[Tensor], bool]  # whether the kernels do, on that tensor's device
+    has_whole_step: bool = False  # whether a module named `step` trains an FM in one call
     replays: bool = False  # whether a training step can be captured in a CUDA graph
     problem: str | None = field(init=False)  # why it cannot run at all
     modules: dict[str, ModuleType] = field(default_factory=dict)
@@ -68,6 +69,7 @@ BACKENDS = {
             is_default_for=lambda tensor: tensor.is_cpu,
             takes=lambda tensor: tensor.is_cpu or tensor.is_meta,
             checks_ids=lambda tensor: True,
+            has_whole_step=True,
         ),
     )
 }
@@ -120,6 +122,13 @@ def is_interpreted(tensor: Tensor) -> bool:
     """Whether kernels are forced onto a device that they can only be interpreted on."""
     kernels = BACKENDS.get(backend_for(tensor))
     return kernels is not None and not kernels.is_default_for(tensor)
+
+
+def whole_step_code(tensor: Tensor) -> ModuleType | None:
+    kernels = BACKENDS.get(backend_for(tensor))
+    if kernels is None or not kernels.has_whole_step or kernels.declines("step", ()) is not None:
+        return None
+    return kernels.modules["step"]
 
 
 def choose(forced: str | None, op: str, tensor: Tensor, arguments: tuple[Any, ...]) -> Backend | None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from fastfm.common.checks import check_float_tensor, sum_dtype
+from fastfm.common.options import StepSettings
 from fastfm.optim.gradients import check_shapes, check_sparse, entries, row_code_for
 from fastfm.optim.group import Group, check_warmed_up
 from fastfm.optim.plain import round_stochastically
@@ -16,7 +17,7 @@ from fastfm.optim.plain import round_stochastically
 Params = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
 State = dict[str, Tensor]
 
-_NOT_NEGATIVE = ("lr", "weight_decay", "momentum", "eps", "lr_decay", "initial_accumulator_value")
+_NOT_NEGATIVE = ("lr", "weight_decay", "momentum", "eps", "lr_decay", "initial_accumulator_value", "l1", "l2")
 # `step` is float32 because torch's fused kernels read it so. It stops at 2^24, so a count of its own,
 # `roundings`, seeds the rounding of bfloat16 parameters.
 _COUNTERS = {"step": torch.float32, "roundings": torch.int64}
@@ -162,6 +163,15 @@ class Optimizer(torch.optim.Optimizer):
                 else:
                     state[name] = self._new_moment(group, param, sparse)
         return state
+
+    def row_state(self, param: Tensor) -> tuple[Tensor, list[Tensor], Tensor, StepSettings]:
+        """For compiled code that steps by itself: a parameter's data, moments, step count and settings."""
+        group: Any = next(
+            group for group in self.param_groups if any(each is param for each in group["params"])
+        )
+        names = self._moments(group)
+        state = self._state_of(group, param, names, True)
+        return param.detach(), [state[name] for name in names], state["step"], group.numbers
 
     def _update_rows(
         self, group: Group, param: Tensor, grad: Tensor, state: State, names: tuple[str, ...]

@@ -28,7 +28,7 @@ def _pair(i: int, j: int, fields: int) -> int:
 
 
 @Kernel
-def _forward(thread: Thread, out: Output, x: Source, linear: Source, dim: int, reduce: int) -> None:
+def forward_kernel(thread: Thread, out: Output, x: Source, linear: Source, dim: int, reduce: int) -> None:
     reader, weights, fields = open_reader(thread, x), open_reader(thread, linear), x.shape.fields
     pairs, zero = fields * (fields - 1) // 2, thread.zeros
     first, stop = own_share(thread, 0, x.batch)
@@ -56,7 +56,7 @@ def _forward(thread: Thread, out: Output, x: Source, linear: Source, dim: int, r
 
 
 @Kernel
-def _backward(thread: Thread, sink: Sink, x: Source, grad: Reals, dim: int, reduce: int) -> None:
+def backward_kernel(thread: Thread, sink: Sink, x: Source, grad: Reals, dim: int, reduce: int) -> None:
     reader, entries, fields = open_reader(thread, x), open_entries(thread, sink, x), x.shape.fields
     pairs = fields * (fields - 1) // 2
     for sample in range(entries.first_sample, entries.stop_sample):
@@ -81,7 +81,7 @@ def _backward(thread: Thread, sink: Sink, x: Source, grad: Reals, dim: int, redu
                         send(sink, target + j * dim + d, scale * mirrored, weight, count)
 
 
-def _sizes(x: Embeddings) -> tuple[int, int]:
+def sizes_of(x: Embeddings) -> tuple[int, int]:
     """D, and the lanes for it."""
     _, fields, *row = x.shape
     dim = math.prod(row) // max(fields, 1)
@@ -89,8 +89,8 @@ def _sizes(x: Embeddings) -> tuple[int, int]:
 
 
 def forward(outputs: list[Tensor], x: Embeddings, linear: Embeddings | None, options: FFMOptions) -> None:
-    real, (dim, lanes) = sum_dtype(x.dtype), _sizes(x)
-    _forward(
+    real, (dim, lanes) = sum_dtype(x.dtype), sizes_of(x)
+    forward_kernel(
         parts_for(math.prod(x.shape)),
         real,
         lanes,
@@ -110,12 +110,12 @@ def backward(
     linear: Embeddings | None,
     options: FFMOptions,
 ) -> None:
-    real, (dim, lanes), reduce, sender = sum_dtype(x.dtype), _sizes(x), _REDUCTIONS[options.reduce], None
+    real, (dim, lanes), reduce, sender = sum_dtype(x.dtype), sizes_of(x), _REDUCTIONS[options.reduce], None
     grad = grad.to(real).contiguous()
     if gradients[0] is not None:
         sender = Sender(gradients[0], x, real)
         for sink, count in sender.sinks(owns_rows=True):
             parts = parts_for(count * sender.fields * sender.width)
-            _backward(parts, real, lanes, sink=sink, x=sender.source, grad=grad, dim=dim, reduce=reduce)
+            backward_kernel(parts, real, lanes, sink=sink, x=sender.source, grad=grad, dim=dim, reduce=reduce)
         sender.finish()
     send_first_order(grad, gradients[1], linear, real, sender)

@@ -41,7 +41,7 @@ def _mark(thread: Thread, keys: Integers, count: int, words: int, shift: int, na
 
 
 @Kernel
-def _number(thread: Thread, keys: Integers, count: int, span: int, distinct: Integers) -> None:
+def number_rows(thread: Thread, keys: Integers, count: int, span: int, distinct: Integers) -> None:
     shift = thread.part  # 0, as an int64
     while span >> (shift + 6) > _WORDS_PER_KEY * count:
         shift += 6
@@ -64,5 +64,5 @@ def number_rows_(keys: Tensor, span: int) -> Tensor:
     """
     count = keys.numel()
     distinct = keys.new_empty(count + 1)
-    _number(1, torch.float32, keys=keys, count=count, span=span, distinct=distinct)
+    number_rows(1, torch.float32, keys=keys, count=count, span=span, distinct=distinct)
     return distinct[: int(distinct[count])].clone()
