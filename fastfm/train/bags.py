@@ -10,9 +10,12 @@ _SEVERAL = (list, tuple, np.ndarray, pd.api.extensions.ExtensionArray, *_SETS)
 
 
 def holds_bags(column: pd.Series) -> bool:
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        column = column.cat.categories
     if column.dtype.kind != "O" or not pd.api.types.infer_dtype(column).startswith(("mixed", "unknown")):
         return False
-    return any(issubclass(kind, _SEVERAL) for kind in set(map(type, column)))
+    # A dict is no bag, but `Bags.of` is where it is refused.
+    return any(issubclass(kind, (dict, *_SEVERAL)) for kind in set(map(type, column)))
 
 
 class Bags(NamedTuple):

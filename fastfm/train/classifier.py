@@ -35,7 +35,7 @@ class CTRClassifier(ClassifierMixin, Estimator):
 
         If the first chunk may lack a class, give `classes`.
         """
-        if self.class_weight == "balanced":
+        if isinstance(self.class_weight, str) and self.class_weight == "balanced":
             raise ValueError('class_weight "balanced" needs all the rows: give partial_fit a weight by label')
         given = None if classes is None else find_classes("classes", classes)
         if given is not None and self.__sklearn_is_fitted__() and given.tolist() != self.classes_.tolist():

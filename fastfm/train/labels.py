@@ -125,7 +125,7 @@ class Labelled(NamedTuple):
 
     def weighted_by_class(self, class_weight: Any, classes: np.ndarray) -> "Labelled":
         factors = np.ones(2)
-        if class_weight == "balanced":
+        if isinstance(class_weight, str) and class_weight == "balanced":
             factors = len(self.labels) / (2 * self.class_rows())
         elif not isinstance(class_weight, dict):
             raise ValueError(

@@ -23,6 +23,7 @@ def as_arrow(frame):
 
 SPELLINGS = {
     "tuples": lambda frame: frame.assign(tags=frame.tags.map(tuple)),
+    "categories": lambda frame: frame.assign(tags=frame.tags.map(tuple).astype("category")),
     "sets": lambda frame: frame.assign(tags=frame.tags.map(set)),
     "arrays": lambda frame: frame.assign(tags=frame.tags.map(np.array)),
     "split text": lambda frame: frame.assign(tags=frame.tags.str.join("|").str.split("|")),
@@ -90,5 +91,7 @@ def test_what_is_no_bag_of_categories_is_refused():
         quick(numeric="tags").fit(X, y)
     with pytest.raises(TypeError, match="column 'tags': a cell holds a list"):
         quick().fit(X.assign(tags=[[bag] for bag in X.tags]), y)
+    with pytest.raises(TypeError, match="column 'tags': a cell holds a dict"):
+        quick().fit(X.assign(tags=[{"t0": 2}] * 600), y)
     with pytest.raises(TypeError, match="column 'tags' has a cell of several values"):
         hash_features(X, 10)

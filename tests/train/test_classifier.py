@@ -269,7 +269,7 @@ def test_class_weights_multiply_the_sample_weights(tmp_path):
         quick(class_weight="balanced").partial_fit(X, y)
 
 
-@pytest.mark.parametrize("given", ["even", {2: 1}, {0: 0}, {1: np.inf}])
+@pytest.mark.parametrize("given", ["even", {2: 1}, {0: 0}, {1: np.inf}, pd.Series([1, 2])])
 def test_bad_class_weights_are_named(given):
     with pytest.raises(ValueError, match=r"^class_weight "):
         quick(class_weight=given).fit(X, y)
