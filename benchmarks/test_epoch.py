@@ -1,7 +1,7 @@
 """An epoch of `CTRClassifier` beside one of xLearn, whose `xlearn_train` must be on the PATH.
 
-Both read the same rows, with the same width and threads. An epoch is a third of the difference between runs of
-four and of one, which leaves out reading and encoding. Encoding is then timed against two epochs.
+Both read the same rows, with the same width and threads. An epoch is a third of the difference between runs
+of four and of one, which leaves out reading and encoding. Encoding is then timed against two epochs.
 """
 
 import os
