@@ -17,6 +17,7 @@ from fastfm.train.labels import Labelled, class_array, log_odds
 from fastfm.train.learner import Moments
 from fastfm.train.matrices import Matrix, MatrixEncoder, as_matrix
 from fastfm.train.objectives import LogLoss, Objective, SquaredError
+from fastfm.train.requests import encode_request
 from fastfm.train.unknown import check_known
 
 _COLUMN_ARRAYS = ("edges", "keys", "rows")
@@ -66,7 +67,8 @@ class Fitted:
         return as_frame(X, name, self.features)
 
     def encode(self, X: Any) -> Inputs:
-        return upload(self.encode_read(self.read(X), "X"), self.device)
+        ids = encode_request(self.encoder, X) if isinstance(self.encoder, Encoder) else None
+        return upload(self.encode_read(self.read(X), "X") if ids is None else ids, self.device)
 
     def encode_read(self, table: pd.DataFrame | Matrix, name: str, names: list[str] | None = None) -> Encoded:
         """What `read` returned, or only the columns `names` of a frame."""

@@ -1,5 +1,6 @@
 """(column, value) to a 32-bit key, by MurmurHash3_x86_32. docs/classifier.md defines it; it never changes."""
 
+import functools
 from itertools import repeat
 from typing import Any
 
@@ -8,7 +9,7 @@ import pandas as pd
 from sklearn.utils import murmurhash3_32
 
 from fastfm.common.checks import as_int
-from fastfm.train.cells import canonical_all, distinct
+from fastfm.train.cells import Value, canonical_all, distinct
 from fastfm.train.frames import as_frame, map_columns
 
 MAX_BUCKETS = 2**31 - 2
@@ -38,10 +39,25 @@ def check_buckets(buckets: Any) -> int:
     return int(buckets)
 
 
+@functools.lru_cache(maxsize=4096)
+def seed_of(name: str) -> int:
+    return murmurhash3_32(name, positive=True)
+
+
+def value_key(value: Value, seed: int) -> int:
+    """The key of one canonical value. `cell_keys` finds many at once."""
+    if type(value) is int and -(2**63) <= value < 2**63:
+        low = (value + 2**31) % 2**32 - 2**31
+        return murmurhash3_32(murmurhash3_32(low, seed) ^ (value >> 32), seed, True)
+    return murmurhash3_32(
+        value if isinstance(value, str) else "" if value is None else repr(value), seed, True
+    )
+
+
 def cell_keys(name: str, cells: np.ndarray) -> np.ndarray:
     """uint32: the key of each cell of the column `name`, and last the key of a missing value."""
-    seed = murmurhash3_32(name, positive=True)
-    keys = np.full(len(cells) + 1, murmurhash3_32("", seed, True), np.uint32)
+    seed = seed_of(name)
+    keys = np.full(len(cells) + 1, value_key(None, seed), np.uint32)
     if cells.dtype.kind == "O":
         keys[:-1] = _object_keys(cells, seed)
         return keys
@@ -68,7 +84,7 @@ def _object_keys(cells: np.ndarray, seed: int) -> np.ndarray:
         value = values[at]
         if isinstance(value, str):
             continue
-        _refuse_rounded_id(cells[at])
+        refuse_rounded_id(cells[at])
         if isinstance(value, int) and -(2**63) <= value < 2**63:
             integers[at], value = value, None
         values[at] = "" if value is None else repr(value)
@@ -82,7 +98,7 @@ def _exact_below(dtype: Any) -> float:
     return 2.0 ** min(np.finfo(dtype).nmant + 1, 63)
 
 
-def _refuse_rounded_id(cell: Any) -> None:
+def refuse_rounded_id(cell: Any) -> None:
     if isinstance(cell, (float, np.floating)) and _exact_below(type(cell)) <= abs(float(cell)) <= 2.0**64:
         raise ValueError(
             f"{cell!r} is a float too large to hold an id exactly, so digits are already lost; "
