@@ -81,15 +81,16 @@ def _jagged(x: Lookup, offsets: list[int]) -> Tensor:
     (batch, fields), layout, samples = x.shape[:2], x.layout, []
     for sample in range(max(batch, 1)):
         bags = [range(*offsets[f * batch + sample :][:2]) if batch else range(0) for f in range(fields)]
-        ids, values, described = [], [], []
+        ids: list[Tensor] = []
+        values, described = [], []
         for bag, field in zip(bags, layout.fields, strict=True):
             padding = -1 if field.padding == NO_PADDING else field.padding
             described.append(field._replace(start=sum(map(len, ids)), width=len(bag) + 1, padding=padding))
             ids.append(F.pad(x.ids[bag.start : bag.stop].long(), (0, 1), value=padding))
             values += [] if x.values is None else [F.pad(x.values[bag.start : bag.stop], (0, 1))]
         fixed = replace(layout, fields=tuple(described), has_padding=True)
-        joined = {"ids": torch.cat(ids)[None], "values": torch.cat(values)[None] if values else None}
-        samples.append(dense(replace(x, **joined, layout=fixed, offsets=None)))
+        scales = torch.cat(values)[None] if values else None
+        samples.append(dense(replace(x, ids=torch.cat(ids)[None], values=scales, layout=fixed, offsets=None)))
     return torch.cat(samples)[:batch]
 
 

@@ -45,7 +45,7 @@ def assert_on_device(condition: Tensor, message: str) -> None:
 
 def direct_apply(function: Any) -> Callable[..., Any]:
     """An autograd Function's `apply`, without the Python wrapper that serves torch.func alone."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return super(torch.autograd.Function, function).apply
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:

@@ -42,7 +42,8 @@ def _cannot_read(tensor: Tensor) -> bool:
 
 def _rows_by_field(x: Lookup, entries: Entries) -> Tensor:
     """A table that several fields share is still read once."""
-    axis, ranges, by_field = x.ids.ndim - 1, field_ranges(x), {}
+    axis, ranges = x.ids.ndim - 1, field_ranges(x)
+    by_field: dict[int, Tensor] = {}
     for slot, fields in fields_by_table(x.layout).items():
         own = [ranges[f] for f in fields]
         present = None if entries.present is None else joined(entries.present, own, axis)

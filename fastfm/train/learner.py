@@ -70,7 +70,7 @@ class Learner:
             {"params": [each for each in others if each.ndim == 1], "weight_decay": 0.0},
         ]
         kind, default_rate = OPTIMIZERS[optimizer]
-        self.optimizer = kind(
+        self.optimizer: Any = kind(
             [group for group in groups if group["params"]], lr=learning_rate or default_rate
         )
 

@@ -11,17 +11,7 @@ from fastfm.common.options import AFMOptions
 from fastfm.kernels.cpu.activation import exp
 from fastfm.kernels.cpu.compiling import inlined, outlined
 from fastfm.kernels.cpu.gather import Reader, open_reader, read_sample, row_of
-from fastfm.kernels.cpu.launch import (
-    Integers,
-    Kernel,
-    Output,
-    Reals,
-    Thread,
-    new_integers,
-    new_reals,
-    own_share,
-    round_up,
-)
+from fastfm.kernels.cpu.launch import Kernel
 from fastfm.kernels.cpu.noise import noise_from
 from fastfm.kernels.cpu.scatter import Sink
 from fastfm.kernels.cpu.sending import Sender
@@ -39,6 +29,16 @@ from fastfm.kernels.cpu.vectors import (
     store,
     sum_lanes,
     where,
+)
+from fastfm.kernels.cpu.workspace import (
+    Integers,
+    Output,
+    Reals,
+    Thread,
+    new_integers,
+    new_reals,
+    own_share,
+    round_up,
 )
 from fastfm.lookups.lookup import Embeddings
 

@@ -22,10 +22,12 @@ def _columns(tensor: Tensor, real: torch.dtype) -> Tensor:
 
 
 def _pieces(x: Embeddings, hidden: Tensor | None, weight: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    real, rows = sum_dtype(x.dtype), x
+    real = sum_dtype(x.dtype)
     if isinstance(x, Lookup):
         rows = torch.empty(x.shape, dtype=real, device=x.device)
         dense.forward([rows], x)
+    else:
+        rows = x
     for samples in pieces(x.shape[0], weight.shape[1:].numel() * x.shape[2] // 4, x.device):
         left = _columns(rows[samples], real)
         yield samples, left, left if hidden is None else _columns(hidden[samples], real)

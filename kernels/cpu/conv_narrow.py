@@ -14,17 +14,7 @@ from fastfm.common.options import ConvOptions
 from fastfm.kernels.cpu.activation import ACTIVATIONS
 from fastfm.kernels.cpu.compiling import inlined
 from fastfm.kernels.cpu.gather import Reader, open_reader, read_sample, row_of
-from fastfm.kernels.cpu.launch import (
-    Kernel,
-    Output,
-    Packed,
-    Positions,
-    Reals,
-    Thread,
-    new_reals,
-    own_share,
-    pack,
-)
+from fastfm.kernels.cpu.launch import Kernel, Packed, pack
 from fastfm.kernels.cpu.scatter import Sink
 from fastfm.kernels.cpu.selection import Selection, new_wires, plan_selection, select, unselect
 from fastfm.kernels.cpu.sending import Sender
@@ -32,6 +22,7 @@ from fastfm.kernels.cpu.source import Source, source_of
 from fastfm.kernels.cpu.threads import parts_for
 from fastfm.kernels.cpu.tiles import TILE, add_products, load_tile, new_tile, store_tile
 from fastfm.kernels.cpu.vectors import LANES, address_of, load, splat, store, sum_lanes
+from fastfm.kernels.cpu.workspace import Output, Positions, Reals, Thread, new_reals, own_share
 from fastfm.lookups.lookup import Embeddings
 
 
@@ -229,9 +220,8 @@ def backward(
 ) -> None:
     of_x, of_weight, of_bias = gradients
     real, parts = sum_dtype(x.dtype), parts_for(_work(x, weight, options))
-    grad, result, weight = (
-        None if each is None else each.to(real).contiguous() for each in (grad, outputs[0], weight)
-    )
+    grad, weight = grad.to(real).contiguous(), weight.to(real).contiguous()
+    result = None if outputs[0] is None else outputs[0].to(real).contiguous()
     sender, sums = Sender(of_x, x, real), None
     if of_weight is not None or of_bias is not None:
         sums = torch.zeros(parts, len(weight), weight.shape[1:].numel() + 1, dtype=real, device=grad.device)

@@ -8,11 +8,12 @@ from torch import Tensor
 from fastfm.common.checks import sum_dtype
 from fastfm.common.pieces import pieces
 from fastfm.kernels.cpu.gather import open_reader, read_sample, row_of
-from fastfm.kernels.cpu.launch import Kernel, Output, Thread, own_share
+from fastfm.kernels.cpu.launch import Kernel
 from fastfm.kernels.cpu.sending import ENTRY_WORK, Sender
 from fastfm.kernels.cpu.source import Source, source_of
 from fastfm.kernels.cpu.threads import parts_for
 from fastfm.kernels.cpu.vectors import LANES, load, store
+from fastfm.kernels.cpu.workspace import Output, Thread, own_share
 from fastfm.lookups.ids import some_samples
 from fastfm.lookups.lookup import Embeddings, Lookup
 

@@ -9,12 +9,13 @@ from fastfm.common.checks import sum_dtype
 from fastfm.common.options import FFMOptions
 from fastfm.kernels.cpu.compiling import inlined
 from fastfm.kernels.cpu.gather import first_order, open_reader, read_sample, row_of
-from fastfm.kernels.cpu.launch import Kernel, Output, Reals, Thread, own_share
+from fastfm.kernels.cpu.launch import Kernel
 from fastfm.kernels.cpu.scatter import Sink, entry_at, list_entries, open_entries, send
 from fastfm.kernels.cpu.sending import Sender, send_first_order
 from fastfm.kernels.cpu.source import Source, source_of
 from fastfm.kernels.cpu.threads import parts_for
 from fastfm.kernels.cpu.vectors import LANES, fma, lanes_in, load, splat, store, sum_lanes
+from fastfm.kernels.cpu.workspace import Output, Reals, Thread, own_share
 from fastfm.lookups.lookup import Embeddings
 
 ALL, PAIR, NONE = range(3)

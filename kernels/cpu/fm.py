@@ -11,12 +11,13 @@ from torch import Tensor
 from fastfm.common.checks import sum_dtype
 from fastfm.common.options import FMOptions
 from fastfm.kernels.cpu.gather import first_order, open_reader, read_fields, read_sample, row_of
-from fastfm.kernels.cpu.launch import Kernel, Output, Reals, Thread, own_share
+from fastfm.kernels.cpu.launch import Kernel
 from fastfm.kernels.cpu.scatter import Sink, entry_at, list_entries, open_entries, send
 from fastfm.kernels.cpu.sending import ENTRY_WORK, Sender, send_first_order
 from fastfm.kernels.cpu.source import Source, source_of
 from fastfm.kernels.cpu.threads import parts_for
 from fastfm.kernels.cpu.vectors import LANES, address_of, fma, load, magnitude, splat, store, sum_lanes, where
+from fastfm.kernels.cpu.workspace import Output, Reals, Thread, own_share
 from fastfm.lookups.lookup import Embeddings
 
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from numba import float32, int32, uint16
 
 from fastfm.kernels.cpu.compiling import inlined, outlined
-from fastfm.kernels.cpu.launch import Integers, Reals, Thread, new_integers, new_reals, round_up
 from fastfm.kernels.cpu.source import BFLOAT16, FLOAT16, FLOAT32, REAL, Source, fields_of
 from fastfm.kernels.cpu.vectors import (
     LANES,
@@ -27,6 +26,7 @@ from fastfm.kernels.cpu.vectors import (
     store,
     where,
 )
+from fastfm.kernels.cpu.workspace import Integers, Reals, Thread, new_integers, new_reals, round_up
 from fastfm.lookups.layout import NO_PADDING, NO_ROW
 
 _BYTES_AHEAD = 4096  # of rows that are on their way from memory

@@ -8,12 +8,13 @@ from fastfm.common.checks import sum_dtype
 from fastfm.common.options import HOFMOptions
 from fastfm.kernels.cpu.compiling import inlined
 from fastfm.kernels.cpu.gather import Reader, open_reader, read_sample, row_of
-from fastfm.kernels.cpu.launch import Kernel, Output, Reals, Thread, new_reals, own_share
+from fastfm.kernels.cpu.launch import Kernel
 from fastfm.kernels.cpu.scatter import Sink
 from fastfm.kernels.cpu.sending import ENTRY_WORK, Sender
 from fastfm.kernels.cpu.source import Source, source_of
 from fastfm.kernels.cpu.threads import parts_for
 from fastfm.kernels.cpu.vectors import LANES, fma, load, splat, store, sum_lanes
+from fastfm.kernels.cpu.workspace import Output, Reals, Thread, new_reals, own_share
 from fastfm.lookups.lookup import Embeddings
 
 

@@ -8,16 +8,7 @@ from fastfm.common.checks import sum_dtype
 from fastfm.common.options import PoolOptions
 from fastfm.kernels.cpu.activation import ACTIVATIONS
 from fastfm.kernels.cpu.compiling import inlined
-from fastfm.kernels.cpu.launch import (
-    Kernel,
-    Output,
-    Positions,
-    Reals,
-    Thread,
-    new_integers,
-    new_reals,
-    own_share,
-)
+from fastfm.kernels.cpu.launch import Kernel
 from fastfm.kernels.cpu.selection import (
     Selection,
     declines_selection,
@@ -28,6 +19,7 @@ from fastfm.kernels.cpu.selection import (
 )
 from fastfm.kernels.cpu.threads import parts_for
 from fastfm.kernels.cpu.vectors import LANES, address_of, pointer_to
+from fastfm.kernels.cpu.workspace import Output, Positions, Reals, Thread, new_integers, new_reals, own_share
 
 
 @Kernel

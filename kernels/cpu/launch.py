@@ -8,7 +8,7 @@ import operator
 import struct
 from array import array
 from collections.abc import Callable
-from typing import Annotated, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numba
 import torch
@@ -16,41 +16,23 @@ from llvmlite import ir
 from numba import types
 from torch import Tensor
 
-from fastfm.kernels.cpu.compiling import compile_once, inlined, outlined
+from fastfm.kernels.cpu.compiling import compile_once, inlined
 from fastfm.kernels.cpu.threads import run_phases
 from fastfm.kernels.cpu.vectors import (
     LANES,
     Code,
     Pointer,
-    bytes_in,
-    never_inline,
-    pointer_to,
     primitive,
     splat,
 )
+from fastfm.kernels.cpu.workspace import Integers, Output, Positions, Reals, Thread, free_blocks
 from fastfm.lookups.ids import check_ids
 from fastfm.lookups.lookup import Lookup
-
-# Pointers. A call passes a tensor for each, or None for address 0. A real is float32, or float64 for float64.
-Reals: TypeAlias = Annotated[Any, "reals"]  # the tensor is made contiguous and real, if it is not
-Output: TypeAlias = Annotated[Any, "output"]  # likewise, and then copied back
-Integers: TypeAlias = Annotated[Any, "integers"]  # int64
-Positions: TypeAlias = Annotated[Any, "positions"]  # integers of the tensor's own dtype
 
 _NUMBA_TYPES = {
     getattr(torch, name): getattr(types, name) for name in ("float32", "float64", "uint8", "int16", "int32")
 }
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
-
-
-class Thread(NamedTuple):
-    """Every kernel's first argument."""
-
-    part: int
-    parts: int
-    zero: Any  # a real
-    zeros: Any  # a vector of them, with the `lanes` of the call
-    blocks: Integers  # holds the address of the latest scratch block, each of which holds the one before
 
 
 class Packed(NamedTuple):
@@ -66,50 +48,6 @@ def pack(record: tuple, held: Any = None) -> Packed:
     return Packed(struct.pack(f"{len(record)}{'d' if type(record[0]) is float else 'q'}", *record), held)
 
 
-@primitive(lambda size: types.int64)
-def _calloc(code: Code, size: ir.Value) -> ir.Value:
-    pointer = code.call_function("calloc", ir.IntType(8).as_pointer(), size.type(1), size)
-    return code.ptrtoint(pointer, size.type)
-
-
-@primitive(lambda address: types.none)
-def _free(code: Code, address: ir.Value) -> None:
-    code.call_function("free", ir.VoidType(), code.inttoptr(address, ir.IntType(8).as_pointer()))
-
-
-@outlined
-def _new_block(blocks: Integers, size: int) -> int:
-    never_inline()
-    block = _calloc(size + 72)
-    if block == 0:
-        raise MemoryError
-    pointer_to(block, blocks)[0], blocks[0] = blocks[0], block
-    return (block + 71) & -64
-
-
-@inlined
-def new_reals(thread: Thread, count: int) -> Reals:
-    """Zeros that start on a cache line, and last until the kernel returns."""
-    return pointer_to(_new_block(thread.blocks, count * bytes_in(thread.zero)), thread.zero)
-
-
-@inlined
-def new_integers(thread: Thread, count: int) -> Integers:
-    return pointer_to(_new_block(thread.blocks, count * 8), thread.blocks)
-
-
-@inlined
-def own_share(thread: Thread, first: int, stop: int) -> tuple[int, int]:
-    """This thread's part of a range."""
-    count = stop - first
-    return first + count * thread.part // thread.parts, first + count * (thread.part + 1) // thread.parts
-
-
-@inlined
-def round_up(count: int, unit: int) -> int:
-    return (count + unit - 1) // unit * unit
-
-
 @primitive(lambda: Pointer(types.int64))
 def _new_variable(code: Code) -> ir.Value:
     return numba.core.cgutils.alloca_once_value(code.builder, ir.IntType(64)(0))
@@ -123,10 +61,7 @@ def _enter(arguments: Any, part: int, parts: int) -> int:
         _KERNEL(*every)
     except Exception:
         failed = 1
-    while blocks[0] != 0:
-        block = blocks[0]
-        blocks[0] = pointer_to(block, blocks)[0]
-        _free(block)
+    free_blocks(blocks)
     return failed
 
 
@@ -153,8 +88,8 @@ def _words_in(annotation: Any) -> int:
 class Kernel:
     """Decorates a function `(thread, ...)`; call it as `kernel(parts, real, **arguments)`.
 
-    Annotate each parameter with `int`, `float`, one of the aliases above, or a NamedTuple of those, for which
-    a call passes a `Packed`. Only `real`, `lanes` and the dtype of positions compile again: no shape does.
+    Annotate each parameter with `int`, `float`, one of `workspace`'s pointers, or a NamedTuple of those,
+    for which a call passes a `Packed`. Only `real`, `lanes` and the dtype of positions compile again.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:

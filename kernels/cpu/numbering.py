@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from fastfm.kernels.cpu.compiling import outlined
-from fastfm.kernels.cpu.launch import Integers, Kernel, Thread, new_integers
+from fastfm.kernels.cpu.launch import Kernel
 from fastfm.kernels.cpu.vectors import count_bits
+from fastfm.kernels.cpu.workspace import Integers, Thread, new_integers
 
 _WORDS_PER_KEY = 4  # up to here, sweeping the bitmap is cheaper than another level
 

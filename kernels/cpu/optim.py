@@ -11,7 +11,7 @@ from fastfm.common.checks import check_sparse_rows, sum_dtype
 from fastfm.common.options import StepSettings
 from fastfm.kernels.cpu.compiling import inlined
 from fastfm.kernels.cpu.gather import load_stored, prefetch_row
-from fastfm.kernels.cpu.launch import Integers, Kernel, Output, Reals, Thread, own_share, pack
+from fastfm.kernels.cpu.launch import Kernel, pack
 from fastfm.kernels.cpu.noise import noise_from
 from fastfm.kernels.cpu.sending import ENTRY_WORK, sum_by_row
 from fastfm.kernels.cpu.source import BFLOAT16, REAL
@@ -31,6 +31,7 @@ from fastfm.kernels.cpu.vectors import (
     sum_lanes,
     where,
 )
+from fastfm.kernels.cpu.workspace import Integers, Output, Reals, Thread, own_share
 
 SGD, ADAGRAD, ROWWISE, ADAM, FTRL = range(5)
 RULES = {"sgd": SGD, "adagrad": ADAGRAD, "rowwise": ROWWISE, "adam": ADAM, "ftrl": FTRL}

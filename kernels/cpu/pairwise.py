@@ -9,25 +9,23 @@ from fastfm.common.checks import sum_dtype
 from fastfm.common.options import PairwiseOptions
 from fastfm.kernels.cpu.compiling import inlined, outlined
 from fastfm.kernels.cpu.gather import Reader, first_order, open_reader, read_sample
-from fastfm.kernels.cpu.launch import (
-    Integers,
-    Kernel,
-    Output,
-    Packed,
-    Reals,
-    Thread,
-    new_integers,
-    new_reals,
-    own_share,
-    pack,
-    round_up,
-)
+from fastfm.kernels.cpu.launch import Kernel, Packed, pack
 from fastfm.kernels.cpu.scatter import Sink
 from fastfm.kernels.cpu.sending import Sender, send_first_order
 from fastfm.kernels.cpu.source import Source, source_of
 from fastfm.kernels.cpu.threads import parts_for
 from fastfm.kernels.cpu.tiles import TILE, add_products, new_tile, store_tile, transpose
 from fastfm.kernels.cpu.vectors import LANES, address_of, fma, load, pointer_to, splat, store, sum_lanes
+from fastfm.kernels.cpu.workspace import (
+    Integers,
+    Output,
+    Reals,
+    Thread,
+    new_integers,
+    new_reals,
+    own_share,
+    round_up,
+)
 from fastfm.lookups.lookup import Embeddings
 
 

@@ -20,17 +20,7 @@ from fastfm.kernels.cpu.gather import (
     share_of,
     sum_rows,
 )
-from fastfm.kernels.cpu.launch import (
-    Integers,
-    Kernel,
-    Output,
-    Reals,
-    Thread,
-    new_integers,
-    new_reals,
-    own_share,
-    round_up,
-)
+from fastfm.kernels.cpu.launch import Kernel
 from fastfm.kernels.cpu.source import Source, fields_of
 from fastfm.kernels.cpu.vectors import (
     LANES,
@@ -45,6 +35,16 @@ from fastfm.kernels.cpu.vectors import (
     store,
     sum_lanes,
     where,
+)
+from fastfm.kernels.cpu.workspace import (
+    Integers,
+    Output,
+    Reals,
+    Thread,
+    new_integers,
+    new_reals,
+    own_share,
+    round_up,
 )
 from fastfm.lookups.layout import NO_ROW
 

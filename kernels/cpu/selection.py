@@ -17,7 +17,7 @@ from numba import int64
 
 from fastfm.kernels.cpu.activation import NONE, activate, before_activation
 from fastfm.kernels.cpu.compiling import inlined, outlined
-from fastfm.kernels.cpu.launch import Integers, Packed, Positions, Reals, Thread, new_integers, pack
+from fastfm.kernels.cpu.launch import Packed, pack
 from fastfm.kernels.cpu.vectors import (
     LANES,
     address_of,
@@ -30,6 +30,7 @@ from fastfm.kernels.cpu.vectors import (
     store,
     where,
 )
+from fastfm.kernels.cpu.workspace import Integers, Positions, Reals, Thread, new_integers
 from fastfm.kernels.networks import top_exchanges
 
 MAX_K, MAX_LENGTH = 1024, 2**19
@@ -40,7 +41,7 @@ _WHOLE = 64  # columns up to this length, or up to 2k, pass through in one go
 
 class Network(NamedTuple):
     steps: Integers  # pairs of wires
-    count: int
+    length: int
     outputs: Integers  # the wires of the k results
 
 
@@ -130,7 +131,7 @@ def _get(wires: Integers, at: int, minor_bits: int, is_double: bool) -> tuple:
 
 @inlined
 def _run(wires: Integers, network: Network, is_double: bool) -> None:
-    for step in range(network.count):
+    for step in range(network.length):
         i, j = network.steps[2 * step], network.steps[2 * step + 1]
         if is_double:
             (a, a_minor), (b, b_minor) = _get(wires, i, 0, True), _get(wires, j, 0, True)

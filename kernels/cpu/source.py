@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from fastfm.kernels.cpu.compiling import inlined
-from fastfm.kernels.cpu.launch import Integers, Packed, Reals, pack, round_up
+from fastfm.kernels.cpu.launch import Packed, pack
 from fastfm.kernels.cpu.vectors import LANES
+from fastfm.kernels.cpu.workspace import Integers, Reals, round_up
 from fastfm.lookups.layout import NO_PADDING, NO_ROW, Field, Layout
 from fastfm.lookups.lookup import Lookup
 

@@ -14,25 +14,14 @@ from torch import Tensor
 from fastfm.common.options import StepSettings
 from fastfm.kernels.cpu import ffm, fm, optim
 from fastfm.kernels.cpu.gather import prefetch_row
-from fastfm.kernels.cpu.launch import (
-    Integers,
-    Kernel,
-    Launch,
-    Output,
-    Packed,
-    Positions,
-    Program,
-    Reals,
-    Thread,
-    own_share,
-    pack,
-)
+from fastfm.kernels.cpu.launch import Kernel, Launch, Packed, Program, pack
 from fastfm.kernels.cpu.numbering import number_rows
 from fastfm.kernels.cpu.scatter import Sink, scatter_rows, stack_rows
 from fastfm.kernels.cpu.sending import ENTRY_WORK
 from fastfm.kernels.cpu.source import REAL, reach_of, source_of
 from fastfm.kernels.cpu.threads import parts_for
 from fastfm.kernels.cpu.vectors import LANES, address_of, load, store
+from fastfm.kernels.cpu.workspace import Integers, Output, Positions, Reals, Thread, own_share
 from fastfm.lookups.arguments import lookup
 
 _REAL = torch.float32
