@@ -21,6 +21,7 @@ class Backend:
     """Compiled kernels: a package with a module for each op, and one named `optim`.
 
     A module may have `declines(*arguments)`, which returns why it cannot run a call, or None.
+    One that takes GPU tensors has `launch.problem_with(gpu)`, which does the same for a whole GPU.
     """
 
     name: str  # also that of the library that it needs
@@ -31,23 +32,44 @@ class Backend:
     replays: bool = False  # whether a training step can be captured in a CUDA graph
     problem: str | None = field(init=False)  # why it cannot run at all
     modules: dict[str, ModuleType] = field(default_factory=dict)
+    gpu_problems: dict[int, str | None] = field(default_factory=lambda: {-1: None})  # by `get_device()`
 
     def __post_init__(self) -> None:
         installed = importlib.util.find_spec(self.name) is not None
         self.problem = None if installed else f"{self.name.title()} is not installed"
 
-    def declines(self, op: str, arguments: tuple) -> str | None:
-        """Why this cannot run a call. The library is imported on first use."""
-        if op not in self.modules and self.problem is None:
+    def _load(self, module: str) -> bool:
+        """The library is imported on first use."""
+        if self.problem is None:
             try:
-                self.modules[op] = importlib.import_module(f"{self.package}.{op}")
+                self.modules[module] = importlib.import_module(f"{self.package}.{module}")
             except ImportError as error:
                 self.problem = f"{self.name.title()} is installed but does not load: {error}"
-                warnings.warn(f"{self.problem}. fastfm runs on plain PyTorch, which is slower", stacklevel=2)
-        if self.problem is not None:
-            return self.problem
+                _report(self.problem)
+        return self.problem is None
+
+    def problem_on(self, tensor: Tensor) -> str | None:
+        """Why this can run nothing on `tensor`'s device. Each GPU is tried once."""
+        gpu = tensor.get_device()
+        if gpu not in self.gpu_problems and self._load("launch"):
+            problem = self.gpu_problems[gpu] = self.modules["launch"].problem_with(gpu)
+            if problem is not None:
+                _report(problem)
+        return self.problem or self.gpu_problems[gpu]
+
+    def declines(self, op: str, tensor: Tensor, arguments: tuple) -> str | None:
+        """Why this cannot run a call on `tensor`'s device."""
+        if op not in self.modules:
+            self._load(op)
+        if problem := self.problem_on(tensor):
+            return problem
         test = vars(self.modules[op]).get("declines")
         return None if test is None else test(*arguments)
+
+
+def _report(problem: str) -> None:
+    if _forced is None:  # a forced backend raises instead
+        warnings.warn(f"fastfm runs on plain PyTorch, which is slower, because {problem}", stacklevel=2)
 
 
 PLAIN = "torch"  # each op's plain PyTorch form, which declines nothing
@@ -106,8 +128,8 @@ def forced_backend() -> str | None:
 
 def backend_for(tensor: Tensor) -> str:
     """The name of the backend that is offered an op on `tensor` now."""
-    defaults = (each.name for each in BACKENDS.values() if each.is_default_for(tensor) and not each.problem)
-    return _forced or next(defaults, PLAIN)
+    defaults = (each for each in BACKENDS.values() if each.is_default_for(tensor))
+    return _forced or next((each.name for each in defaults if not each.problem_on(tensor)), PLAIN)
 
 
 def can_be_captured(tensor: Tensor) -> bool:
@@ -126,11 +148,13 @@ def choose(forced: str | None, op: str, tensor: Tensor, arguments: tuple[Any, ..
     """The kernels for a call of `op` on `tensor`'s device, or None for plain PyTorch."""
     if forced is None:
         for each in BACKENDS.values():
-            if each.is_default_for(tensor) and each.declines(op, arguments) is None:
+            if each.is_default_for(tensor) and each.declines(op, tensor, arguments) is None:
                 return each
     elif forced != PLAIN:
         chosen = BACKENDS[forced]
-        reason = chosen.declines(op, arguments) if chosen.takes(tensor) else f"x is on {tensor.device}"
+        reason = (
+            chosen.declines(op, tensor, arguments) if chosen.takes(tensor) else f"x is on {tensor.device}"
+        )
         if reason is not None:
             raise RuntimeError(f'the "{forced}" backend is forced, but {reason}')
         return chosen

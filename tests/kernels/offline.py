@@ -73,6 +73,7 @@ def compile_case(name):
 
 def main(target, *names):
     triton.runtime.driver.set_active(StandInDriver(TARGETS[target]))
+    triton.knobs.runtime.jit_post_compile_hook = lambda **_: None  # with a hook, constants must pass as JSON
     for name in names or CASES:
         for compiled, seconds in compile_case(name):
             facts = {

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -73,6 +74,35 @@ def test_a_library_that_does_not_load_is_reported_once(monkeypatch, kernel_calls
     with pytest.warns(UserWarning, match="Numba is installed but does not load") as caught:
         assert [fastfm.fm(X).tolist() for _ in range(2)] == [[12, 12]] * 2
     assert len(caught) == 1 and not kernel_calls and backend_for(X) == "torch"
+
+
+def on_gpu(index):
+    return SimpleNamespace(is_cuda=True, is_cpu=False, get_device=lambda: index)
+
+
+@pytest.fixture
+def gpus_tried(monkeypatch):
+    """Triton can build for GPU 0, and not for GPU 1."""
+    launch, tried = pytest.importorskip("fastfm.kernels.gpu.launch"), []
+    monkeypatch.setattr(launch, "problem_with", lambda gpu: tried.append(gpu) or [None, "it is old"][gpu])
+    monkeypatch.setattr(backends.BACKENDS["triton"], "gpu_problems", {-1: None})
+    return tried
+
+
+def test_a_gpu_that_triton_cannot_build_for_is_reported_once(gpus_tried):
+    with pytest.warns(UserWarning, match="plain PyTorch, which is slower, because it is old") as caught:
+        for op in ("fm", "optim", "fm"):
+            assert backends.choose(None, op, on_gpu(1), ()) is None
+            assert backends.choose(None, op, on_gpu(0), ()).name == "triton"
+    assert len(caught) == 1 and gpus_tried == [1, 0]
+    assert [backend_for(on_gpu(index)) for index in (0, 1)] == ["triton", "torch"]
+    assert [backends.can_be_captured(on_gpu(index)) for index in (0, 1)] == [True, False]
+
+
+@pytest.mark.filterwarnings("error")
+def test_triton_forced_onto_such_a_gpu_raises(gpus_tried):
+    with fastfm.backend("triton"), pytest.raises(RuntimeError, match="is forced, but it is old"):
+        backends.choose("triton", "fm", on_gpu(1), ())
 
 
 def test_backend_is_restored_after_an_error():
