@@ -1,6 +1,6 @@
 """Every private name of torch that fastfm uses. Check this file when the supported versions change."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -41,6 +41,11 @@ def is_lazy_zero(tensor: Tensor) -> bool:
 
 def assert_on_device(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
+
+
+def add_to_each(tensors: Sequence[Tensor], numbers: Sequence[int]) -> None:
+    """In place, in a few launches that carry the numbers as their arguments."""
+    torch._foreach_add_(tuple(tensors), numbers)
 
 
 def direct_apply(function: Any) -> Callable[..., Any]:

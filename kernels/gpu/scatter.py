@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastfm.common.checks import sum_dtype
-from fastfm.common.device_cache import in_use, upload
+from fastfm.common.device_cache import IndexTables
 from fastfm.gradients.listing import add_listed
 from fastfm.gradients.tables import TableGradients
 from fastfm.kernels.gpu.duplicates import combine_duplicates
@@ -53,7 +53,7 @@ def open_sink(
     if adds_in_order(gradient) or gradient.sparse_group.tables:
         fields, *row = x.layout.shape
         return Sink(x.tables[0].new_empty(fields, batch, *row, dtype=dtype), None, None, _LISTED)
-    starts = in_use(_starts_by_field(x.layout, group.starts, x.device)) if len(x.tables) > 1 else None
+    starts = _starts_by_field(x.layout, group.starts, x.device).tensors()[0] if len(x.tables) > 1 else None
     rows = gradient.start_dense(dtype) if group.tables else None
     values = gradient.start_values(dtype)
     return Sink(
@@ -71,10 +71,9 @@ def close_sink(sink: Sink, gradient: Any, first_sample: int = 0) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def _starts_by_field(layout: Layout, starts: tuple[int, ...], device: torch.device) -> Tensor:
-    return upload(
-        starts if layout.options.by_partner else [starts[field.table] for field in layout.fields], device
-    )
+def _starts_by_field(layout: Layout, starts: tuple[int, ...], device: torch.device) -> IndexTables:
+    by_field = starts if layout.options.by_partner else [starts[field.table] for field in layout.fields]
+    return IndexTables([by_field], device)
 
 
 @triton.jit

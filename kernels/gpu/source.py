@@ -12,7 +12,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from fastfm.common.device_cache import in_use, upload
+from fastfm.common.device_cache import IndexTables
 from fastfm.kernels.gpu.launch import static
 from fastfm.lookups.layout import Layout
 from fastfm.lookups.lookup import Lookup
@@ -89,7 +89,7 @@ def source_of(x: Tensor | Lookup, partners: int | None = None) -> tuple[Source, 
         places = tuple(map(Tensor.data_ptr, x.tables)), tuple(map(Tensor.stride, x.tables))
     fields, spec, marked = _lookup_spec(x.layout, places, partners, table.dtype, table.device)
     values = None if x.values is None else x.values.contiguous()
-    return Source(table, x.ids.contiguous(), values, in_use(fields), marked), spec
+    return Source(table, x.ids.contiguous(), values, fields.tensors()[0], marked), spec
 
 
 def optional_source(x: Tensor | Lookup | None) -> Source:
@@ -108,7 +108,7 @@ def _dense_spec(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.d
 @functools.lru_cache(maxsize=1024)
 def _lookup_spec(
     layout: Layout, places: tuple, partners: int | None, dtype: torch.dtype, device: torch.device
-) -> tuple[Tensor, Spec, Any]:
+) -> tuple[IndexTables, Spec, Any]:
     count, *row = layout.shape
     partners, dim = row if len(row) == 2 else (partners or 1, row[0] // (partners or 1))
     addresses = places[0]
@@ -145,7 +145,8 @@ def _lookup_spec(
         by_partner=layout.options.by_partner,
         alignment=alignment if len(addresses) > 1 else 0,
     )
-    return upload(list(zip(*numbers, strict=True)), device), spec, marked
+    by_row = [number for each in zip(*numbers, strict=True) for number in each]
+    return IndexTables([by_row], device), spec, marked
 
 
 def _three_strides(strides: tuple[int, ...], dim: int, by_partner: bool) -> tuple[int, ...]:

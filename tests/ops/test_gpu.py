@@ -124,6 +124,38 @@ def test_cuda_graph_replays_on_new_data(gpu, backend, op, kind, options):
         assert_near(captured[name], wanted, TOLERANCE[torch.float32], name)
 
 
+def test_cuda_graph_of_tables_that_the_step_computes(gpu):
+    """Their addresses are first seen during the capture."""
+    weights = [torch.randn(size, 8, device=gpu, requires_grad=True) for size in (3, 5, 7)]
+    ids = torch.randint(3, (16, 3), device=gpu)
+
+    def step():
+        result = fastfm.fm(fastfm.lookup(ids, [weight * 2 for weight in weights]))
+        return result.detach(), *torch.autograd.grad(result.sum(), weights)
+
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step()
+    with torch.cuda.graph(graph, stream=side):
+        captured = step()
+    for _ in range(2):
+        ids.random_(3)
+        weights[0].detach().normal_()
+        graph.replay()
+        for actual, expected in zip(captured, step(), strict=True):
+            assert_near(actual, expected, TOLERANCE[torch.float32])
+
+
+def test_a_profilers_hook_sees_every_launch(gpu, monkeypatch):
+    triton, seen = pytest.importorskip("triton"), []
+    x = torch.ones(2, 3, 4, device=gpu)
+    fastfm.fm(x)
+    monkeypatch.setattr(triton.knobs.runtime.launch_enter_hook, "calls", [seen.append])
+    assert [fastfm.fm(x).tolist() for _ in range(2)] == [[12, 12]] * 2
+    assert len(seen) == 2
+
+
 def test_cuda_graph_outlives_the_caches(gpu):
     t = Inputs(gpu)
     x = case("fm", "per-field")(t).arguments["x"]
