@@ -1,6 +1,7 @@
 """A model with its optimizer: one training step, and that step replayed from a CUDA graph."""
 
 import functools
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -19,6 +20,7 @@ OPTIMIZERS = {"adam": (optim.Adam, 1e-3), "adagrad": (optim.Adagrad, 0.02), "sgd
 
 _WARM_UP_STEPS = 3
 _STEPS_FOR_A_GRAPH = 16
+_turns: dict[torch.device, threading.RLock] = {}
 
 
 def prefers_sparse(rows: int, lookups: int) -> bool:
@@ -114,7 +116,8 @@ class Stepper:
     def __init__(self, learner: Learner, examples: Examples, batch_size: int, steps: int) -> None:
         self.learner, self.examples, self.batch_size = learner, examples, batch_size
         device = examples.ids.device
-        self.loss = torch.zeros((), dtype=torch.float64, device=device)
+        dtype = torch.float32 if device.type == "mps" else torch.float64  # which Apple's GPUs lack
+        self.loss = torch.zeros((), dtype=dtype, device=device)
         self.wants_graph = (
             can_be_captured(examples.ids)
             and steps >= _STEPS_FOR_A_GRAPH
@@ -160,13 +163,15 @@ def _training_stream(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
-    outer, stream = torch.cuda.current_stream(device), _side_stream(device)
-    stream.wait_stream(outer)
-    try:
-        with torch.cuda.device(device), torch.cuda.stream(stream):
-            yield
-    finally:
-        stream.synchronize()
+    # Fits in threads take turns: a capture owns the GPU's side stream and its random generator.
+    with _turns.setdefault(device, threading.RLock()):
+        outer, stream = torch.cuda.current_stream(device), _side_stream(device)
+        stream.wait_stream(outer)
+        try:
+            with torch.cuda.device(device), torch.cuda.stream(stream):
+                yield
+        finally:
+            stream.synchronize()
 
 
 @functools.cache
