@@ -50,7 +50,7 @@ def add_to_each(tensors: Sequence[Tensor], numbers: Sequence[int]) -> None:
 
 def direct_apply(function: Any) -> Callable[..., Any]:
     """An autograd Function's `apply`, without the Python wrapper that serves torch.func alone."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return super(torch.autograd.Function, function).apply
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:

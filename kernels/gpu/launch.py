@@ -88,7 +88,7 @@ class _Constants(dict):
         return hash(self["plan"])
 
 
-_constants_of = functools.lru_cache(maxsize=1024)(_Constants)
+_constants_of: Callable[[Any], _Constants] = functools.lru_cache(maxsize=1024)(_Constants)
 
 
 def static(value: Any) -> Any:
