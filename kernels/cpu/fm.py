@@ -21,7 +21,9 @@ from fastfm.lookups.lookup import Embeddings
 
 
 @Kernel
-def _forward(thread: Thread, out: Output, sums: Output, x: Source, linear: Source, per_dim: int) -> None:
+def forward_kernel(
+    thread: Thread, out: Output, sums: Output, x: Source, linear: Source, per_dim: int
+) -> None:
     reader, weights = open_reader(thread, x), open_reader(thread, linear)
     dim, zero = x.shape.dim, splat(thread.zero)
     first, stop = own_share(thread, 0, x.batch)
@@ -50,7 +52,7 @@ def _forward(thread: Thread, out: Output, sums: Output, x: Source, linear: Sourc
 
 
 @Kernel
-def _backward(thread: Thread, sink: Sink, x: Source, grad: Reals, sums: Reals, per_dim: int) -> None:
+def backward_kernel(thread: Thread, sink: Sink, x: Source, grad: Reals, sums: Reals, per_dim: int) -> None:
     reader, entries, dim = open_reader(thread, x), open_entries(thread, sink, x), x.shape.dim
     for sample in range(entries.first_sample, entries.stop_sample):
         count = list_entries(thread, sink, x, entries, sample)
@@ -69,7 +71,7 @@ def _backward(thread: Thread, sink: Sink, x: Source, grad: Reals, sums: Reals, p
 
 def forward(outputs: list[Tensor], x: Embeddings, linear: Embeddings | None, options: FMOptions) -> None:
     (batch, fields, dim), real = x.shape, sum_dtype(x.dtype)
-    _forward(
+    forward_kernel(
         parts_for(batch * fields * (dim + ENTRY_WORK)),
         real,
         out=outputs[0],
@@ -94,7 +96,7 @@ def backward(
         sender = Sender(gradients[0], x, real)
         for sink, count in sender.sinks(owns_rows=True):
             parts = parts_for(count * sender.fields * (sender.width + ENTRY_WORK))
-            _backward(
+            backward_kernel(
                 parts, real, sink=sink, x=sender.source, grad=grad, sums=outputs[1], per_dim=options.per_dim
             )
         sender.finish()

@@ -3,8 +3,10 @@
 import ctypes
 import functools
 import inspect
+import itertools
 import operator
 import struct
+from array import array
 from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
@@ -12,9 +14,10 @@ import numba
 import torch
 from llvmlite import ir
 from numba import types
+from torch import Tensor
 
 from fastfm.kernels.cpu.compiling import compile_once, inlined, outlined
-from fastfm.kernels.cpu.threads import run_parts
+from fastfm.kernels.cpu.threads import run_phases
 from fastfm.kernels.cpu.vectors import (
     LANES,
     Code,
@@ -167,10 +170,35 @@ class Kernel:
             f"{8 * _words_in(kind)}s" if _words_in(kind) > 1 else "d" if kind is float else "q"
             for kind in kinds
         )
+        starts = itertools.accumulate(map(_words_in, kinds), initial=0)
+        self._places = dict(zip((each.name for each in parameters), starts, strict=False))
         self._pack = struct.Struct("".join(codes)).pack
 
     def __call__(self, parts: int, real: torch.dtype, lanes: int = LANES, /, **named: Any) -> None:
         given = self._in_order(named)
+        (entry, address, _), arguments, converted = self._bind(real, lanes, given)
+        if parts == 1:
+            failed = entry(arguments, 0, 1)
+        else:
+            phase = array("q", (parts, 1, address, 0, 0))
+            phase.frombytes(arguments)
+            start = phase.buffer_info()[0]
+            phase[3] = start + 40  # the arguments follow
+            failed = run_phases(start, parts)
+        if failed:
+            _explain([given[at].lookup for at in self._records])
+        for at, tensor in converted:
+            if self._annotations[at] is Output:
+                given[at].copy_(tensor)
+
+    def prepare(self, real: torch.dtype, lanes: int = LANES, /, **named: Any) -> "Launch":
+        """A call for a `Program` to make later. Its tensors must be contiguous, and floats real."""
+        (_, address, _), arguments, converted = self._bind(real, lanes, self._in_order(named))
+        assert not converted, "a copy would not follow its tensor"
+        return Launch(address, torch.frombuffer(bytearray(arguments), dtype=torch.int64), self._places, named)
+
+    def _bind(self, real: torch.dtype, lanes: int, given: tuple) -> tuple[tuple, bytes, list]:
+        """The compiled code, its arguments, and the copies that were made of tensors."""
         values, converted = list(given), []
         for at in self._reals:
             tensor = given[at]
@@ -184,17 +212,7 @@ class Kernel:
             values[at] = given[at].struct
         # Without positions, the code for the usual ones serves.
         kinds = [torch.uint8 if given[at] is None else given[at].dtype for at in self._positions]
-        entry, address, _ = self._compiled(real, lanes, *kinds)
-        arguments = self._pack(*values)
-        if parts == 1:
-            failed = entry(arguments, 0, 1)
-        else:
-            failed = run_parts(entry, address, ctypes.cast(arguments, ctypes.c_void_p).value or 0, parts)
-        if failed:
-            self._explain([given[at].lookup for at in self._records])
-        for at, tensor in converted:
-            if self._annotations[at] is Output:
-                given[at].copy_(tensor)
+        return self._compiled(real, lanes, *kinds), self._pack(*values), converted
 
     @functools.cache  # noqa: B019 (kernels last as long as their modules)
     def _compiled(self, dtype: torch.dtype, lanes: int, *positions: torch.dtype) -> tuple[Any, int, Any]:
@@ -213,9 +231,37 @@ class Kernel:
         )
         return _ENTRY(compiled.address), compiled.address, compiled
 
-    def _explain(self, lookups: list[Lookup | None]) -> None:
-        """A kernel stops at a bad id, before it reads that row, or when it gets no scratch memory."""
-        for x in lookups:
-            if x is not None:
-                check_ids(x)
-        raise MemoryError(f"{self.function.__module__} has no memory for one sample's work")
+
+class Launch(NamedTuple):
+    code: int
+    arguments: Tensor  # int64
+    places: dict[str, int]
+    named: dict[str, Any]  # keeps the memory that they point to
+
+    def argument(self, name: str) -> Tensor:
+        """Its one word, to be changed between runs."""
+        return self.arguments[self.places[name] :][:1]
+
+
+class Program:
+    """Phases of (threads, launches) in one compiled call. Threads wait for each other between phases."""
+
+    def __init__(self, *phases: tuple[int, list[Launch]]) -> None:
+        self._phases, self._parts, self._words = phases, max(parts for parts, _ in phases), array("q")
+        for parts, launches in phases:
+            self._words.extend((parts, len(launches)))
+            self._words.extend(word for each in launches for word in (each.code, each.arguments.data_ptr()))
+        self._words.append(0)
+
+    def __call__(self) -> None:
+        if run_phases(self._words.buffer_info()[0], self._parts):
+            named = (each.named.values() for _, launches in self._phases for each in launches)
+            _explain([getattr(value, "lookup", None) for values in named for value in values])
+
+
+def _explain(lookups: list[Lookup | None]) -> None:
+    """A kernel stops at a bad id, before it reads that row, or when it gets no scratch memory."""
+    for x in lookups:
+        if x is not None:
+            check_ids(x)
+    raise MemoryError("fastfm's CPU kernels found no memory for one sample's work")

@@ -32,8 +32,8 @@ from fastfm.kernels.cpu.vectors import (
     where,
 )
 
-SGD, ADAGRAD, ROWWISE, ADAM = range(4)
-_RULES = {"sgd": SGD, "adagrad": ADAGRAD, "rowwise": ROWWISE, "adam": ADAM}
+SGD, ADAGRAD, ROWWISE, ADAM, FTRL = range(5)
+RULES = {"sgd": SGD, "adagrad": ADAGRAD, "rowwise": ROWWISE, "adam": ADAM, "ftrl": FTRL}
 _AHEAD = 16  # rows that are on their way from memory
 _CPU = torch.device("cpu")
 
@@ -58,8 +58,17 @@ def _gradient(totals: Reals, weight: Any, count: int, settings: StepSettings) ->
     return fma(weight, settings.coupled_decay, grad) if settings.coupled_decay else grad
 
 
+@inlined
+def _follow_leader(weight: Any, pull: Any, square: Any, settings: StepSettings) -> tuple[Any, Any]:
+    """The twin of `fastfm.optim.plain`'s: the new weight, and the new clipped z."""
+    rate = splat(settings.lr, weight) / (sqrt(square) + (settings.eps + settings.lr * settings.l2))
+    z = where(weight == 0, pull, pull - weight / rate)
+    clipped = where(z > settings.l1, settings.l1, where(z < -settings.l1, -settings.l1, z))
+    return where(z == clipped, 0, weight - rate * (pull - clipped)), clipped
+
+
 @Kernel
-def _update(
+def update_kernel(
     thread: Thread,
     weights: Weights,
     means: Output,
@@ -80,7 +89,7 @@ def _update(
         prefetch_row(weights.address + later * width * size, width * size - 1)
         if rule != SGD:
             prefetch_row(address_of(squares + later * square_width), square_width * bytes_in(squares) - 1)
-        if rule == ADAM:
+        if rule in (ADAM, FTRL):
             prefetch_row(address_of(means + later * width), width * bytes_in(means) - 1)
         address, total = (
             weights.address + (row if weights.is_whole else at) * width * size,
@@ -103,13 +112,17 @@ def _update(
                 square = fma(grad * grad - square, 1 - settings.beta2, square)
                 grad = fma(grad - mean, 1 - settings.beta1, mean)
                 store(means + place, grad, count)
-            elif rule == ADAGRAD:
+            elif rule in (ADAGRAD, FTRL):
                 square = fma(grad, grad, load(squares + place, count))
-            if rule in (ADAM, ADAGRAD):
+            if rule in (ADAM, ADAGRAD, FTRL):
                 store(squares + place, square, count)
-            if rule != SGD:
-                grad = grad / (sqrt(square) + settings.eps)
-            weight = fma(grad, -rate, weight * (1 - settings.lr * settings.decoupled_decay))
+            if rule == FTRL:
+                weight, clipped = _follow_leader(weight, load(means + place, count) + grad, square, settings)
+                store(means + place, clipped, count)
+            else:
+                if rule != SGD:
+                    grad = grad / (sqrt(square) + settings.eps)
+                weight = fma(grad, -rate, weight * (1 - settings.lr * settings.decoupled_decay))
             if weights.storage == BFLOAT16:
                 store(
                     pointer_to(address, uint16) + d,
@@ -148,7 +161,7 @@ def update(
     weights, width = table if table.is_contiguous() else table[rows].contiguous(), table.shape[1:].numel()
     storage, count = (REAL, 0) if roundings is None else (BFLOAT16, int(roundings))
     means, squares = (None, None, *moments)[-2:]
-    _update(
+    update_kernel(
         parts_for(len(rows) * (width + 4 * ENTRY_WORK)),
         sum_dtype(table.dtype),
         weights=pack(Weights(weights.data_ptr(), storage, weights is table, count)),
@@ -158,7 +171,7 @@ def update(
         totals=totals,
         distinct=len(rows),
         width=width,
-        rule=_RULES[rule],
+        rule=RULES[rule],
         rate=settings.rate(step.add_(1).item()),
         settings=pack(settings),
     )

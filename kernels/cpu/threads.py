@@ -10,8 +10,8 @@ import torch
 from llvmlite import ir
 from numba import types
 
-from fastfm.kernels.cpu.compiling import compile_once
-from fastfm.kernels.cpu.vectors import Code, primitive
+from fastfm.kernels.cpu.compiling import compile_once, inlined
+from fastfm.kernels.cpu.vectors import Code, address_of, pointer_to, primitive
 
 _WORK_PER_THREAD = 2**16  # numbers handled; with fewer, waking a thread costs more than it saves
 
@@ -33,33 +33,51 @@ def _call_address(code: Code, address: ir.Value, *arguments: ir.Value) -> ir.Val
     return code.call(code.inttoptr(address, signature.as_pointer()), arguments)
 
 
-def _each_part(entry: int, arguments: int, parts: int) -> int:
+@inlined
+def _run_part(phase: Any, part: int) -> int:
     failures = 0
-    for part in numba.prange(parts):
-        failures += _call_address(entry, arguments, numba.int64(part), parts)
+    for at in range(phase[1]):
+        failures += _call_address(phase[2 + 2 * at], phase[3 + 2 * at], part, phase[0])
+    return failures
+
+
+def _run_phases(address: int, in_parallel: bool) -> int:
+    phase, failures = pointer_to(address, numba.int64), 0
+    while phase[0] and not failures:
+        start = address_of(phase)  # the loop below can share numbers, but no pointers
+        if in_parallel and phase[0] > 1:
+            for part in numba.prange(phase[0]):
+                failures += _run_part(pointer_to(start, numba.int64), numba.int64(part))
+        else:
+            for turn in range(phase[0]):
+                failures += _run_part(phase, turn)
+        phase += 2 + 2 * phase[1]
     return failures
 
 
 @functools.cache
-def _in_parallel() -> Any:
+def _compiled_phases() -> Any:
     threads = torch.get_num_threads()
-    compiler = functools.partial(numba.njit, "int64(int64, int64, int64)", parallel=True, nogil=True)
-    compiled = compile_once(compiler, _each_part, "")
+    compiler = functools.partial(numba.njit, "int64(int64, boolean)", parallel=True, nogil=True)
+    compiled = compile_once(compiler, _run_phases, "")
     if torch.get_num_threads() != threads:  # starting the layer sets OpenMP's count, which torch shares
         torch.set_num_threads(threads)
     return compiled
 
 
-def run_parts(entry: Any, address: int, arguments: int, parts: int) -> int:
-    """Call `entry(arguments, part, parts)`, which is at `address`, for each part. Returns how many failed."""
-    if not _layer.acquire(blocking=False):
-        return sum(entry(arguments, part, parts) for part in range(parts))
+def run_phases(phases: int, parts: int) -> int:
+    """Run the phases at that address in turn, on up to `parts` threads. Returns how many calls failed.
+
+    In int64s, a phase is its parts, its number of launches, and each one's code and arguments; a zero ends
+    the list. Each part calls `code(arguments, part, parts)` for every launch in turn.
+    """
+    run = _compiled_phases()
+    if parts == 1 or not _layer.acquire(blocking=False):
+        return run(phases, False)
+    before = numba.get_num_threads()
     try:
-        each_part, before = _in_parallel(), numba.get_num_threads()
         numba.set_num_threads(min(parts, numba.config.NUMBA_NUM_THREADS))
-        try:
-            return each_part(address, arguments, parts)
-        finally:
-            numba.set_num_threads(before)
+        return run(phases, True)
     finally:
+        numba.set_num_threads(before)
         _layer.release()

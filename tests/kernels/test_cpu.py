@@ -107,8 +107,8 @@ def test_threads_step_as_plain_pytorch_does(set_threads, rule, dtype):
 
 def test_torchs_thread_count_rules_and_small_calls_stay_on_one_thread(monkeypatch, request):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
-    used, run_parts = [], launch.run_parts
-    monkeypatch.setattr(launch, "run_parts", lambda *given: used.append(given[-1]) or run_parts(*given))
+    used, run_phases = [], launch.run_phases
+    monkeypatch.setattr(launch, "run_phases", lambda *given: used.append(given[-1]) or run_phases(*given))
     for count, batch in ((1, 4096), (3, 4096), (3, 2)):
         torch.set_num_threads(count)
         fastfm.fm(torch.ones(batch, 39, 16))
@@ -187,7 +187,7 @@ forked = dict(num_workers=1, multiprocessing_context="fork")
 loader = torch.utils.data.DataLoader(range(2), collate_fn=agrees, **forked)
 assert list(loader) == [True, True]
 from fastfm.kernels.cpu import fm
-print(fm._forward._compiled(torch.float32, fastfm.kernels.cpu.vectors.LANES)[2].cache_hits)
+print(fm.forward_kernel._compiled(torch.float32, fastfm.kernels.cpu.vectors.LANES)[2].cache_hits)
 """
 
 

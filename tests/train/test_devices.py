@@ -32,4 +32,5 @@ def test_the_loss_is_not_summed_in_float64_on_apples_gpus(monkeypatch):
     ids = SimpleNamespace(device=torch.device("mps"), is_cuda=False, is_cpu=False)
     zeros = torch.zeros
     monkeypatch.setattr(torch, "zeros", lambda size, dtype, device: zeros(size, dtype=dtype))
-    assert learner.Stepper(None, SimpleNamespace(ids=ids), 4, 1).loss.dtype == torch.float32
+    examples = SimpleNamespace(inputs=SimpleNamespace(ids=ids, offsets=None))
+    assert learner.Stepper(None, examples, 4, 1).loss.dtype == torch.float32
