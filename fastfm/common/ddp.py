@@ -36,7 +36,9 @@ def sparse_allreduce_hook(
     processes = distributed.get_world_size(group)
     counts = _joined(torch.tensor([len(grad.values())], device=grad.device), [1] * processes, group).tolist()
     rows, values = _joined(grad.indices().t(), counts, group), _joined(grad.values(), counts, group)
-    mean = torch.sparse_coo_tensor(rows.t(), values / processes, grad.shape, check_invariants=False)
+    mean = torch.sparse_coo_tensor(
+        rows.t(), values / processes, grad.shape, device=grad.device, check_invariants=False
+    )
     result: torch.futures.Future[Tensor] = torch.futures.Future(
         devices=None if grad.is_cpu else [grad.device]
     )

@@ -35,6 +35,12 @@ def is_tracing_with_modes() -> bool:
     return any(torch._C._get_dispatch_mode(key) is not None for key in _TRACING_MODES)
 
 
+def hides_its_memory(tensor: Tensor) -> bool:
+    """True for wrappers, such as a collective's pending result, and for a batch of gradients."""
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return is_wrapper or torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
 def is_lazy_zero(tensor: Tensor) -> bool:
     return tensor._is_zerotensor()
 
@@ -82,18 +88,24 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def is_intercepted(module: nn.Module) -> bool:
-    """Whether calling `module` does more than run its class's `forward`."""
+def has_own_hooks(module: nn.Module) -> bool:
+    """Or a `forward` set on the instance."""
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or every_module._global_forward_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether calling `module` does more than run its class's `forward`."""
+    return has_own_hooks(module) or bool(
+        every_module._global_forward_hooks
         or every_module._global_forward_pre_hooks
         or every_module._global_backward_hooks
         or every_module._global_backward_pre_hooks
-        or "forward" in module.__dict__
     )
 
 

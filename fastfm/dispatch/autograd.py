@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastfm.common.torch_internals import direct_apply, is_transforming
+from fastfm.common.torch_internals import direct_apply, hides_its_memory, is_transforming
 from fastfm.dispatch import guards
 from fastfm.dispatch.definition import Call, run_backward, run_forward
 from fastfm.dispatch.operands import Operand, flatten_gradients, unflatten
@@ -47,7 +47,7 @@ class _Function(torch.autograd.Function):
         passes, call = ctx.context
         saved, needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
         tensors, outputs = saved[: len(needs)], saved[len(needs) :]
-        if torch.is_grad_enabled() or is_transforming():
+        if torch.is_grad_enabled() or is_transforming() or (passes is DIRECT and hides_its_memory(grad)):
             return None, *_backward_plainly(call, grad, tensors, needs, passes.guard)
         return None, *passes.backward(call, grad, outputs, tensors, needs)
 
@@ -55,7 +55,7 @@ class _Function(torch.autograd.Function):
 def _backward_plainly(
     call: Call, grad: Tensor, tensors: Sequence[Any], needs: Sequence[bool], guard: IdGuard
 ) -> list[Tensor | None]:
-    """Gradients that can be differentiated again, from the op's plain form."""
+    """From the op's plain form: these can be differentiated again, and take any kind of `grad`."""
     with torch.enable_grad():
         # A tensor that is given twice, or computed from another, must get only its direct share each time.
         inputs = [torch.ops.aten.alias(x) if need else x for x, need in zip(tensors, needs, strict=True)]

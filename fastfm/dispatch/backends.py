@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fastfm.common.checks import check_choice
@@ -113,6 +114,13 @@ def backend(name: str) -> Iterator[None]:
     """
     global _forced
     check_choice("backend", name, _NAMES)
+    if torch.compiler.is_compiling():  # a trace is one thread's, and cannot take a lock
+        before, _forced = _forced, name
+        try:
+            yield
+        finally:
+            _forced = before
+        return
     block = object()
     with _changing:
         _forced = _open_blocks[block] = name

@@ -64,10 +64,13 @@ def needs_dispatcher(tensors: Sequence[Any], operands: Sequence[Operand], names:
 
 
 def refuse_resized(operands: Sequence[Operand]) -> None:
-    """Kernels trust the shapes that a lookup was made with, and `.data =` can change a tensor's."""
+    """Kernels trust the shapes and dtypes that a lookup was made with, which `.data =` can change."""
     for x in operands:
         if isinstance(x, Lookup):
+            dtype = x.tables[0].dtype
             for table, shape in zip(x.tables, x.layout.table_shapes, strict=True):
+                if table.dtype is not dtype:
+                    raise TypeError(f"a lookup's tables must keep one dtype, got {dtype} and {table.dtype}")
                 if table.shape != shape:
                     raise ValueError(
                         f"a table had shape {list(shape)} when its lookup was made, and now has "

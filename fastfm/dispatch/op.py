@@ -17,7 +17,7 @@ from fastfm.dispatch.operands import Layouts, Operand, flatten
 from fastfm.dispatch.plain import run_plain
 from fastfm.lookups.ids import check_ids, spoil_bad_ids
 from fastfm.lookups.lookup import Lookup, ModuleLookup
-from fastfm.lookups.reading import read
+from fastfm.lookups.reading import minds_padding, read
 
 
 class Op:
@@ -83,5 +83,10 @@ class Op:
 def _call_modules(x: Lookup) -> Tensor:
     if is_exporting() or is_transforming():
         return read(spoil_bad_ids(x)).to(x.dtype)
+    if torch.compiler.is_compiling() and any(minds_padding(x, slot) for slot in range(len(x.tables))):
+        return _call_modules_eagerly(x)  # how many ids are present depends on the data
     is_real = not torch.compiler.is_compiling() and guards.are_ordinary([x.ids])
     return read(check_ids(x) if is_real else check_ids_traceably(x)).to(x.dtype)
+
+
+_call_modules_eagerly = never_compiled(_call_modules)

@@ -41,7 +41,12 @@ class TableGradients:
         """From `[1, n]` rows, and their gradients in the table's dtype."""
         table = self.x.tables[slot]
         self.sparse[slot] = torch.sparse_coo_tensor(
-            rows, _with_rows_of(table, values), table.shape, check_invariants=False, is_coalesced=coalesced
+            rows,
+            _with_rows_of(table, values),
+            table.shape,
+            device=table.device,
+            check_invariants=False,
+            is_coalesced=coalesced,
         )
 
     def finish(self) -> list[Tensor | None]:

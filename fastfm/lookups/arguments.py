@@ -1,7 +1,7 @@
 """`fastfm.lookup`, and an op's `x` and `linear`. Only this module and `planning` check these arguments."""
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence, ValuesView
+from collections.abc import Callable, Iterable, Mapping, Sequence, ValuesView
 from typing import Any, TypeAlias
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fastfm.common.checks import FLOATS, as_int, check_choice, check_float_tensor, describe
 from fastfm.common.ddp import protect_running_model
-from fastfm.common.torch_internals import is_intercepted, weight_of
+from fastfm.common.torch_internals import has_own_hooks, is_intercepted, weight_of
 from fastfm.lookups.bags import count_fields, is_keyed, open_keyed, with_bag_options
 from fastfm.lookups.lookup import Embeddings, Lookup, ModuleLookup
 from fastfm.lookups.planning import cached_layout, plan_layout
@@ -176,12 +176,14 @@ def _bind(
             protect_running_model()
     if not modules:
         return Lookup(ids, values, tuple(weights), layout, offsets)
-    for slot, module in modules.items():
+    for slot, module in list(modules.items()):
         if module.sparse != layout.sparse[slot]:
-            raise ValueError(
-                f"{name} has a hook or a forward of its own, so it is called and makes its own gradient: "
-                f"set its sparse to {layout.sparse[slot]}, or leave out the lookup's"
-            )
+            if _is_more_than_its_weight(module, has_own_hooks):
+                raise ValueError(
+                    f"{name} has a hook or a forward of its own, so it is called and makes its own gradient: "
+                    f"set its sparse to {layout.sparse[slot]}, or leave out the lookup's"
+                )
+            del modules[slot]  # a profiler's hook on every module is no reason to refuse
     return ModuleLookup(ids, values, tuple(weights), layout, offsets, modules=modules)
 
 
@@ -193,12 +195,7 @@ def _open_tables(name: str, tables: Iterable[Any]) -> tuple[list[Tensor], list[t
         weight, frozen, sparse = table, None, False
         if isinstance(table, nn.Embedding):
             weight, frozen, sparse = weight_of(table), table.padding_idx, table.sparse
-            if (
-                is_intercepted(table)
-                or table.max_norm is not None
-                or table.scale_grad_by_freq
-                or type(table).forward is not nn.Embedding.forward
-            ):
+            if _is_more_than_its_weight(table, is_intercepted):
                 modules[len(weights)] = table
         elif isinstance(table, nn.EmbeddingBag):
             weight, sparse, has_bag_modules = weight_of(table), table.sparse, True
@@ -211,6 +208,11 @@ def _open_tables(name: str, tables: Iterable[Any]) -> tuple[list[Tensor], list[t
         weights.append(weight)
         specs.append((weight.shape, frozen, sparse))
     return weights, specs, modules, has_bag_modules
+
+
+def _is_more_than_its_weight(table: nn.Embedding, is_hooked: Callable[[nn.Module], bool]) -> bool:
+    has_options = table.max_norm is not None or table.scale_grad_by_freq
+    return has_options or is_hooked(table) or type(table).forward is not nn.Embedding.forward
 
 
 def _not_a_table(name: str, given: Any, expected: str) -> TypeError:

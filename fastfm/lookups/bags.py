@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fastfm.common.checks import as_int, describe
-from fastfm.common.torch_internals import is_intercepted
+from fastfm.common.torch_internals import has_own_hooks
 from fastfm.lookups.layout import Options
 from fastfm.lookups.planning import per_field
 
@@ -80,7 +80,7 @@ def with_bag_options(name: str, given: tuple, tables: list[Any], fields: int) ->
 
 
 def _check_bag(name: str, table: nn.EmbeddingBag) -> None:
-    is_altered = is_intercepted(table) or type(table).forward is not nn.EmbeddingBag.forward
+    is_altered = has_own_hooks(table) or type(table).forward is not nn.EmbeddingBag.forward
     if is_altered or table.mode == "max" or table.max_norm is not None or table.scale_grad_by_freq:
         raise ValueError(
             f'an nn.EmbeddingBag as {name} needs mode "sum" or "mean", and no hook, forward of its own, '

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastfm.common.checks import describe, sum_dtype
-from fastfm.common.torch_internals import is_tracing_with_modes, is_transforming, sparse_parts
+from fastfm.common.torch_internals import is_exporting, is_tracing_with_modes, is_transforming, sparse_parts
 from fastfm.lookups.ids import Entries, field_ranges, first_duplicates, pool, resolve, spread
 from fastfm.lookups.layout import NO_ROW, Layout
 from fastfm.lookups.lookup import Lookup, ModuleLookup
@@ -77,11 +77,19 @@ def joined(tensor: Tensor, ranges: list[tuple[int, int]], axis: int) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
 
 
+def minds_padding(x: Lookup, slot: int) -> bool:
+    """Whether a table that is called would act on the row that stands in for padding."""
+    module = x.modules.get(slot) if isinstance(x, ModuleLookup) and x.layout.has_padding else None
+    if module is None or is_exporting() or is_transforming():
+        return False
+    return module.sparse or module.scale_grad_by_freq or module.max_norm is not None
+
+
 def _present_rows(x: Lookup, slot: int, frozen: int, rows: Tensor, present: Tensor | None) -> Tensor:
     """Optimizers move every row that a sparse gradient names, so there padding must name none."""
     trains = x.tables[slot].requires_grad and torch.is_grad_enabled()
     sparse = trains and x.layout.sparse[slot] and not (torch.compiler.is_compiling() or is_transforming())
-    if not sparse or present is None:
+    if present is None or not (sparse or minds_padding(x, slot)):
         return _table_rows(x, slot, frozen, rows, sparse)
     found = _table_rows(x, slot, frozen, rows[present], sparse)
     return found.new_zeros(*rows.shape, *found.shape[1:]).index_put((present,), found)
@@ -128,4 +136,4 @@ class _SparseMatrix(torch.autograd.Function):
         else:
             indices, values = (each.clone() for each in sparse_parts(grad))
         values = values.reshape(len(values), *ctx.shape[1:])
-        return torch.sparse_coo_tensor(indices, values, ctx.shape, check_invariants=False)
+        return torch.sparse_coo_tensor(indices, values, ctx.shape, device=grad.device, check_invariants=False)

@@ -34,6 +34,8 @@ def conv_padding(
 
 
 def _plain(x: Tensor, weight: Tensor, bias: Tensor | None, options: ConvOptions) -> Tensor:
+    if not x.shape[-1]:  # conv2d refuses an image without columns
+        return _plain(torch.nn.functional.pad(x, (0, 1)), weight, bias, options)[..., :0]
     sums = convolve(x[:, None] if x.ndim == 3 else x, weight, None, options)
     if bias is not None:  # the convolution would sum its gradient less accurately
         sums = sums + bias[:, None, None]

@@ -70,5 +70,10 @@ def _scaled(grad: Tensor, scale: Tensor) -> Tensor:
         return grad * scale.to(grad.device)
     indices, values = sparse_parts(grad)  # torch's own product would coalesce, and wait for the device
     return torch.sparse_coo_tensor(
-        indices, _scaled(values, scale), grad.shape, check_invariants=False, is_coalesced=grad.is_coalesced()
+        indices,
+        _scaled(values, scale),
+        grad.shape,
+        device=grad.device,
+        check_invariants=False,
+        is_coalesced=grad.is_coalesced(),
     )

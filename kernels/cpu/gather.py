@@ -6,10 +6,10 @@ be, and otherwise a copy in scratch memory.
 
 from typing import Any, NamedTuple
 
-from numba import float32, int32, uint16
+from numba import float32, float64, int32, uint16
 
 from fastfm.kernels.cpu.compiling import inlined, outlined
-from fastfm.kernels.cpu.source import BFLOAT16, FLOAT16, FLOAT32, REAL, Source, fields_of
+from fastfm.kernels.cpu.source import BFLOAT16, FLOAT32, FLOAT64, REAL, Source, fields_of
 from fastfm.kernels.cpu.vectors import (
     LANES,
     address_of,
@@ -199,7 +199,15 @@ def _copy_rows(reader: Reader, sample: int, first_field: int, step: int) -> None
 @inlined
 def _stored_size(reader: Reader) -> int:
     storage = reader.x.shape.storage
-    return bytes_in(reader.zeros) if storage == REAL else 4 if storage == FLOAT32 else 2
+    return (
+        bytes_in(reader.zeros)
+        if storage == REAL
+        else 4
+        if storage == FLOAT32
+        else 8
+        if storage == FLOAT64
+        else 2
+    )
 
 
 @inlined
@@ -247,7 +255,9 @@ def load_stored(address: int, count: int, storage: int, like: Reals) -> Any:
     """A vector of reals, from contiguous numbers of any float dtype."""
     if storage == REAL:
         return load(pointer_to(address, like), count)
-    if storage != BFLOAT16 and storage != FLOAT16:
+    if storage == FLOAT64:
+        return convert(load(pointer_to(address, float64), count), like)
+    if storage == FLOAT32:
         return convert(load(pointer_to(address, float32), count), like)
     bits = convert(load(pointer_to(address, uint16), count), int32)
     if storage == BFLOAT16:

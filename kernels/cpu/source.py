@@ -20,7 +20,7 @@ from fastfm.kernels.cpu.workspace import Integers, Reals, round_up
 from fastfm.lookups.layout import NO_PADDING, NO_ROW, Field, Layout
 from fastfm.lookups.lookup import Lookup
 
-REAL, BFLOAT16, FLOAT16, FLOAT32 = range(4)  # how rows are stored; the last is float32 beside float64
+REAL, BFLOAT16, FLOAT16, FLOAT32, FLOAT64 = range(5)  # how rows are stored: as the sums are, or otherwise
 
 
 class Fields(NamedTuple):
@@ -89,8 +89,6 @@ def source_of(x: Tensor | Lookup | None, real: torch.dtype) -> Packed:
     if x is None:
         return NO_SOURCE
     if isinstance(x, Tensor):
-        if x.dtype is torch.float64 and real is not torch.float64:
-            x = x.to(real)
         size = x.shape
         shape = _tensor_shape(size[1:], x.stride(), x.dtype, real)
         return Packed(_SOURCE.pack(x.data_ptr(), 0, 0, 0, size[0], 0, shape.struct), (x, shape))
@@ -155,7 +153,13 @@ def _shape(
         columns=sum(field.width for field in fields),
         partners=partners,
         dim=dim,
-        storage={torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: FLOAT32, real: REAL}[dtype],
+        storage={
+            torch.bfloat16: BFLOAT16,
+            torch.float16: FLOAT16,
+            torch.float32: FLOAT32,
+            torch.float64: FLOAT64,
+            real: REAL,
+        }[dtype],
         row_bytes=row_bytes,
         reach=reach_of(row_bytes, *numbers[-3].tolist()),
         is_lookup=layout is not None,

@@ -1,6 +1,7 @@
 """Running a kernel's parts on several threads: the one use of Numba's threading layer."""
 
 import functools
+import multiprocessing
 import os
 import threading
 from typing import Any
@@ -57,11 +58,13 @@ def _run_phases(address: int, in_parallel: bool) -> int:
 
 @functools.cache
 def _compiled_phases() -> Any:
-    threads = torch.get_num_threads()
+    # Starting the layer sets OpenMP's thread count, which torch shares, and fixes how processes start.
+    threads, start_method = torch.get_num_threads(), multiprocessing.get_start_method(allow_none=True)
     compiler = functools.partial(numba.njit, "int64(int64, boolean)", parallel=True, nogil=True)
     compiled = compile_once(compiler, _run_phases, "")
-    if torch.get_num_threads() != threads:  # starting the layer sets OpenMP's count, which torch shares
+    if torch.get_num_threads() != threads:
         torch.set_num_threads(threads)
+    multiprocessing.set_start_method(start_method, force=True)
     return compiled
 
 

@@ -166,7 +166,7 @@ def test_a_sparse_gradient_names_each_row_once():
 
 
 IN_A_NEW_PROCESS = """
-import threading
+import multiprocessing, threading
 import torch, fastfm
 
 x = torch.randn(1024, 39, 13)
@@ -181,6 +181,7 @@ def agrees(_=None):
     return torch.allclose(found, expected, atol=1e-3)
 
 assert agrees()
+assert multiprocessing.get_start_method(allow_none=True) is None
 callers = [threading.Thread(target=lambda: [agrees() for _ in range(20)]) for _ in range(3)]
 [caller.start() for caller in callers], [caller.join() for caller in callers]
 forked = dict(num_workers=1, multiprocessing_context="fork")

@@ -151,3 +151,23 @@ def test_the_plain_backend_needs_no_float64_and_no_device_assertion(op, kind):
         optim.clip_grad_norm_(t.leaves.values(), 1.0)
         optimizer.step()
     assert not all(map(torch.equal, before, t.leaves.values()))
+
+
+def test_a_backend_block_inside_a_compiled_function(kernel_calls):
+    def plainly(x):
+        with fastfm.backend("torch"):
+            return fastfm.fm(x)
+
+    assert torch.compile(plainly, fullgraph=True, backend="aot_eager")(X).tolist() == [12, 12]
+    assert not kernel_calls and backends.forced_backend() is None
+
+
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+def test_a_default_device_does_not_draw_a_cpu_step_away(backend):
+    model, ids = fastfm.models.CCPM([5] * 4, 8, sparse=True), torch.randint(5, (6, 4))
+    optimizer = optim.Adam(model.parameters())
+    with fastfm.backend(backend), torch.device("meta"):
+        model(ids).sum().backward()
+        optim.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+    assert all(each.grad.is_cpu for each in model.parameters())

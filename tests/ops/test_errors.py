@@ -126,3 +126,11 @@ def test_table_sharded_as_fsdp_shards_it():
             fm(lookup(IDS, table))
     finally:
         distributed.destroy_process_group()
+
+
+def test_one_table_cast_under_a_lookup(device):
+    tables = [torch.nn.Embedding(5, 4, device=device) for _ in range(3)]
+    x = lookup(IDS.to(device), tables)
+    tables[1].bfloat16()
+    with pytest.raises(TypeError, match="must keep one dtype"):
+        x.dense()

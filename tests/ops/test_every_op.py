@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 import fastfm
 from fastfm import reference
@@ -235,6 +236,15 @@ def test_second_derivatives(device, op, kind):
     expected = penalty_gradients(Inputs("cpu", torch.float64), reference)
     for name, found in penalty_gradients(Inputs(device, torch.float64)).items():
         assert_near(found, expected[name], 1e-10, name)
+
+
+def test_wrapped_and_batched_gradients(device):
+    t = Inputs(device)
+    result, table = case("fm")(t)(), t.leaves["table0"]
+    grads = torch.eye(5, device=device)
+    each = torch.stack([torch.autograd.grad(result, table, grad, retain_graph=True)[0] for grad in grads])
+    assert_near(torch.autograd.grad(result, table, grads, True, is_grads_batched=True)[0], each, 1e-6)
+    assert_near(torch.autograd.grad(result, table, AsyncCollectiveTensor(grads[2]))[0] + 0, each[2], 1e-6)
 
 
 def test_second_derivative_counts_a_derived_operand_once(device):

@@ -195,3 +195,12 @@ def test_thousands_of_fields_cost_no_python_objects_by_pair(op, backend):
         tracemalloc.stop()
     assert peak < 1500**2 * 4
     assert_near(result, call(reference), 1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=label)
+def test_first_order_weights_may_have_another_dtype(device, dtype):
+    x = case("fm", linear=False)(Inputs(device)).arguments["x"]
+    weights = torch.randn(len(x.tables[0]), device=device).to(dtype).requires_grad_()
+    results = [ops.fm(x, weights.to(each)) for ops, each in ((fastfm, dtype), (reference, torch.float32))]
+    assert_near(*results, 1e-6)
+    assert_near(*(torch.autograd.grad(result.sum(), weights)[0] for result in results), 0)

@@ -301,3 +301,8 @@ def test_a_column_of_nothing_but_padding(device, stride):
 def test_kmax_pool_keeps_the_sign_of_a_zero(device):
     x = torch.tensor([[-1, -0.0, 0.0, -0.0]], device=device)
     assert fastfm.kmax_pool(x, 3, 1).signbit().tolist() == [[True, False, True]]
+
+
+def test_a_convolution_of_no_width(device):
+    x, weight = torch.ones(2, 5, 0, device=device), torch.ones(3, 1, 2, 1, device=device)
+    assert fastfm.conv_topk(x, weight, k=2).shape == (2, 3, 2, 0)

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 from torch.utils import _pytree as pytree
+from torch.utils.flop_counter import FlopCounterMode
 
 import fastfm
 from fastfm import reference
@@ -58,9 +59,15 @@ def test_every_op_over_called_tables_with_every_option(device, op):
         check(device, case(op, kind))
 
 
-def test_a_called_sparse_table_names_no_row_for_padding():
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_called_sparse_table_names_no_row_for_padding(compiled):
     table = Doubled(5, 8, sparse=True)
-    fastfm.lookup(torch.tensor([[-1, 3], [2, -1]]), table, padding_idx=-1).dense().sum().backward()
+    gather = torch.compile(
+        lambda ids: fastfm.lookup(ids, table, padding_idx=-1).dense(),
+        backend="aot_eager",
+        disable=not compiled,
+    )
+    gather(torch.tensor([[-1, 3], [2, -1]])).sum().backward()
     assert table.weight.grad.coalesce().indices().tolist() == [[2, 3]]
 
 
@@ -91,3 +98,19 @@ def test_a_quantised_table_is_named_as_one():
     for given in (table, [table, table]):
         with pytest.raises(TypeError, match="table is quantised"):
             fastfm.lookup(torch.randint(9, (5, 2)), given)
+
+
+def test_padding_is_no_use_of_row_0():
+    ids = torch.tensor([[0, -1], [-1, -1]])
+    counted, bounded = nn.Embedding(5, 8, scale_grad_by_freq=True), nn.Embedding(5, 8, max_norm=0.1)
+    fastfm.lookup(ids, counted, padding_idx=-1).dense().sum().backward()
+    fastfm.lookup(ids.where(ids < 0, 3), bounded, padding_idx=-1).dense()
+    assert counted.weight.grad[0].tolist() == [1] * 8 and bounded.weight[0].norm() > 0.2
+
+
+def test_a_profilers_hooks_on_every_module_refuse_nothing():
+    ids, table = torch.randint(9, (5, 2)), nn.Embedding(9, 8)
+    with FlopCounterMode(display=False):
+        fastfm.fm(fastfm.lookup(ids, table, sparse=True)).sum().backward()
+        assert fastfm.lookup(ids, nn.EmbeddingBag(9, 8)).dense().shape == (5, 2, 8)
+    assert table.weight.grad.is_sparse
