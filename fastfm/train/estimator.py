@@ -20,12 +20,21 @@ from fastfm.train.examples import Examples, logits_of
 from fastfm.train.fitted import Fitted
 from fastfm.train.frames import as_frame, not_empty
 from fastfm.train.inputs import Encoded
-from fastfm.train.labels import Labelled, hold_out
+from fastfm.train.labels import Labelled, folds, hold_out
 from fastfm.train.learner import Learner, adam_rate, prefers_sparse
 from fastfm.train.loop import Run, Schedule
 from fastfm.train.matrices import Matrix, MatrixEncoder, as_matrix
 from fastfm.train.objectives import Objective
-from fastfm.train.settings import check_settings, choose_device, declared_kinds
+from fastfm.train.priors import Terms
+from fastfm.train.search import Search, suits_search
+from fastfm.train.settings import (
+    check_settings,
+    choose_device,
+    declared_kinds,
+    for_steps,
+    leaves_training_open,
+)
+from fastfm.train.solver import Solver
 
 # How far the default rate lets training move a logit: less where no early stop follows to catch overfitting.
 _FIT_DISTANCE, _CHUNK_DISTANCE = 20, 5
@@ -39,9 +48,14 @@ class Estimator(BaseEstimator):
         model: "fm", "ffm", "fwfm", "fmfm", "hofm", "afm", "nfm", "deepfm", "xdeepfm", "pnn" or "ccpm".
         dim: the width of an embedding.
         buckets: the most table rows. Values get a row each until these run out, then share them by hash.
+        batch_size: "auto" is 512, and grows with the rows of `fit` to 4,096.
         optimizer: "adam", "adagrad", "sgd" or "ftrl". `learning_rate=None` takes a rate that suits it.
+            "auto" is Adam, but `fit` solves an FM or FFM on small data by L-BFGS, with penalties chosen on
+            held-out rows, unless `batch_size`, `learning_rate`, `l2`, `epochs`, `eval_every` or `patience`
+            is set.
         l1: FTRL's penalty on the first-order weights, which leaves the weak ones at exactly zero.
-        l2: weight decay, on weight matrices and on the table rows that a batch touches.
+        l2: weight decay, on weight matrices and on the table rows that a batch touches. "auto" is none.
+        epochs: the most passes over the rows. "auto" is 100.
         metric: what early stopping watches.
         init: "uniform", "normal" or "truncated_normal", of size `init_scale`; or "xavier_" or "he_"
             followed by "uniform" or "normal".
@@ -65,12 +79,12 @@ class Estimator(BaseEstimator):
     _: KW_ONLY
     dim: int = 16
     buckets: int = 1 << 20
-    batch_size: int = 512
-    optimizer: str = "adam"
+    batch_size: int | str = "auto"
+    optimizer: str = "auto"
     learning_rate: float | None = None
     l1: float = 0.0
-    l2: float = 0.0
-    epochs: int = 100
+    l2: float | str = "auto"
+    epochs: int | str = "auto"
     metric: str = "logloss"
     init: str = "normal"
     init_scale: float = 0.01
@@ -97,33 +111,56 @@ class Estimator(BaseEstimator):
     @torch.inference_mode(False)
     def fit(self, X: Any, y: Any, eval_set: Any = None, sample_weight: Any = None) -> Self:
         """Train a new model. `eval_set` is `(X, y)` or `(X, y, sample_weight)`. Errors keep the old one."""
-        schedule, rng, table = self._schedule(), self._generator(0), _first_table(X)
+        self._schedule()  # a bad setting is named before the data is read
+        rng, table = self._generator(0), _first_table(X)
         classes = self._find_classes(y, table.shape[0])
         data = Labelled.of(table, y, sample_weight, classes)
         data.require_both_classes("y")
         data = self._weighted(data, classes)
         fitted = self._start(data, classes, rng)
+        encoder, schedule = self._planned(fitted, data, complete=True), self._schedule(len(data.labels))
+        rate = float(np.average(fitted.objective.standardised(data.labels), weights=data.weights))
+        if leaves_training_open(self.get_params()) and suits_search(data, fitted.model):
+            return self._keep(self._solved(replace(fitted, encoder=encoder), data, eval_set, rate, rng))
         held = None
         if eval_set is None and self.patience is not None:
             held = hold_out(data.labels, self.validation_fraction, rng)
         training = np.arange(len(data.labels)) if held is None else np.flatnonzero(~held)
-        encoder = self._planned(fitted, data, complete=True)
         encoder, encoded = encoder.learn(data.table, slice(None) if held is None else training)
         fitted = replace(fitted, encoder=encoder)
         examples = _examples(fitted, data, encoded)
         validation = None if eval_set is None else self._validation(fitted, eval_set)
         if held is not None:
-            validation = examples.take(torch.from_numpy(np.flatnonzero(held)).to(fitted.device))
+            validation = examples.where(held)
 
         network.grow(fitted.model, encoder.taken + 1, self.init, self.init_scale, _seed(rng))
-        steps = math.ceil(len(training) / self.batch_size) * self.epochs
+        steps = math.ceil(len(training) / schedule.batch_size) * schedule.epochs
         distance = 0 if self.patience is None else _FIT_DISTANCE
-        learner = self._learner(fitted, examples, encoder.taken, distance, steps)
+        learner = self._learner(fitted, examples, schedule.batch_size, encoder.taken, distance, steps)
         rows = torch.from_numpy(training).to(fitted.device)
-        rate = float(np.average(fitted.objective.standardised(data.labels), weights=data.weights))
         run = Run(learner, examples, rows, validation, schedule, rate if eval_set is None else None)
         run.fit(_seed(rng))
         return self._keep(replace(fitted, history=run.history, best_index=run.best_index))
+
+    def _solved(
+        self, fitted: Fitted, data: Labelled, eval_set: Any, rate: float, rng: np.random.Generator
+    ) -> Fitted:
+        encoder, encoded = fitted.encoder.learn(data.table, slice(None))
+        fitted, device = replace(fitted, encoder=encoder), fitted.device
+        examples = _examples(fitted, data, encoded)
+        if eval_set is None:
+            pairs = [
+                (examples.where(~held), examples.where(held))
+                for held in folds(data.labels, self.validation_fraction, rng)
+            ]
+        else:
+            pairs = [(examples, self._validation(fitted, eval_set))]
+        network.grow(fitted.model, encoder.taken + 1, self.init, self.init_scale, _seed(rng))
+        terms = Terms.of(fitted.columns, data.table, encoder.taken + 1, device)
+        solver = Solver(fitted.model, terms, examples, fitted.objective.curvature(rate))
+        search = Search(solver, pairs, self._schedule(), rate if eval_set is None else None)
+        search.fit()
+        return replace(fitted, history=search.history, best_index=search.best_index)
 
     @torch.inference_mode(False)
     def _fit_chunk(self, X: Any, y: Any, classes: np.ndarray | None, sample_weight: Any) -> Self:
@@ -146,8 +183,10 @@ class Estimator(BaseEstimator):
         if encoder.taken >= network.tables(fitted.model)[0].num_embeddings:
             rows = min(max(encoder.taken, 2 * fitted.encoder.taken), encoder.buckets) + 1
             network.grow(fitted.model, rows, self.init, self.init_scale, _seed(rng))
-        steps = math.ceil(count / self.batch_size) + (fitted.history[-1]["step"] if fitted.history else 0)
-        learner = self._learner(fitted, examples, encoder.buckets, _CHUNK_DISTANCE, int(steps))
+        steps = math.ceil(count / schedule.batch_size) + (fitted.history[-1]["step"] if fitted.history else 0)
+        learner = self._learner(
+            fitted, examples, schedule.batch_size, encoder.buckets, _CHUNK_DISTANCE, int(steps)
+        )
         learner.resume(fitted.moments)
         run = Run(learner, examples, torch.arange(count, device=fitted.device), None, schedule)
         run.fit_once(_seed(rng), shift)
@@ -229,8 +268,8 @@ class Estimator(BaseEstimator):
             raise NotFittedError(f"this {name} is not fitted yet: call fit, partial_fit or load first")
         return self._fitted
 
-    def _schedule(self) -> Schedule:
-        return check_settings(self.get_params(), self._objective.metric_names)
+    def _schedule(self, rows: int = 0) -> Schedule:
+        return check_settings(for_steps(self.get_params(), rows), self._objective.metric_names)
 
     def _generator(self, call: int) -> np.random.Generator:
         return np.random.default_rng([check_random_state(self.random_state).randint(2**31 - 1), call])
@@ -276,13 +315,17 @@ class Estimator(BaseEstimator):
         data = self._weighted(data, fitted.classes)
         return _examples(fitted, data, fitted.encode_read(data.table, "eval_set"))
 
-    def _learner(self, fitted: Fitted, examples: Examples, rows: int, distance: float, steps: int) -> Learner:
+    def _learner(
+        self, fitted: Fitted, examples: Examples, batch_size: int, rows: int, distance: float, steps: int
+    ) -> Learner:
         lookups = max(examples.inputs.ids.numel() / len(examples.inputs), 1)  # of a sample
-        rate = self.learning_rate
-        if rate is None and self.optimizer == "adam":
-            rate = adam_rate(distance, steps, len(fitted.features) or lookups)
-        sparse = prefers_sparse(rows, self.batch_size * lookups)
-        return Learner(fitted.model, self.optimizer, rate, self.l2, sparse, self.l1)
+        rate, params = self.learning_rate, for_steps(self.get_params())
+        growth = batch_size / params["batch_size"]
+        if rate is None and params["optimizer"] == "adam":
+            rate = adam_rate(distance, steps, len(fitted.features) or lookups, growth)
+        # Before any growth, which must not cost a table its sparse updates and their compiled step.
+        sparse = prefers_sparse(rows, params["batch_size"] * lookups)
+        return Learner(fitted.model, params["optimizer"], rate, params["l2"], sparse, self.l1)
 
     def _keep(self, fitted: Fitted) -> Self:
         self._fitted, self.model_ = fitted, fitted.model

@@ -37,6 +37,9 @@ class Examples(NamedTuple):
         weights = None if self.weights is None else self.weights.index_select(0, rows)
         return Examples(self.inputs.take(rows), self.labels.index_select(0, rows), weights, self.objective)
 
+    def where(self, chosen: np.ndarray) -> "Examples":
+        return self.take(torch.from_numpy(np.flatnonzero(chosen)).to(self.labels.device))
+
     def labels_and_weights(self) -> tuple[np.ndarray, np.ndarray]:
         weights = torch.ones_like(self.labels) if self.weights is None else self.weights
         return self.labels.cpu().double().numpy(), weights.cpu().double().numpy()

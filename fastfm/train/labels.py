@@ -11,6 +11,8 @@ from sklearn.model_selection import train_test_split
 
 from fastfm.train.cells import as_numbers, canonical
 
+_ENOUGH_HELD_OUT, _MOST_FOLDS = 1500, 8
+
 
 def _as_column(name: str, given: Any, rows: int | None) -> pd.Series:
     if given is None:
@@ -154,6 +156,25 @@ class Labelled(NamedTuple):
 def log_odds(class_rows: np.ndarray) -> float:
     """Of a click, smoothed so that a first chunk of one class gives a finite number."""
     return math.log((class_rows[1] + 0.5) / (class_rows[0] + 0.5))
+
+
+def folds(labels: np.ndarray, fraction: float, rng: np.random.Generator) -> list[np.ndarray]:
+    """As `hold_out`, but several sets that share no row where one would be too few rows to judge by."""
+    left, found = np.arange(len(labels)), list[np.ndarray]()
+    while len(found) < _MOST_FOLDS and len(labels) - len(left) < _ENOUGH_HELD_OUT:
+        share = fraction * len(labels) / len(left)
+        if share >= 1 or fewest(labels[left]) < 2:
+            break
+        held = hold_out(labels[left], share, rng)
+        assert held is not None
+        found.append(np.isin(np.arange(len(labels)), left[held]))
+        left = left[~held]
+    return found
+
+
+def fewest(labels: np.ndarray) -> int:
+    """The rows of the rarer class, or all rows of a numeric target."""
+    return int(np.bincount(labels, minlength=2).min()) if labels.dtype == bool else len(labels)
 
 
 def hold_out(labels: np.ndarray, fraction: float, rng: np.random.Generator) -> np.ndarray | None:

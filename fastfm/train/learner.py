@@ -38,12 +38,13 @@ def prefers_sparse(rows: int, lookups: float) -> bool:
     return rows > lookups
 
 
-def adam_rate(distance: float, steps: int, fields: float) -> float:
+def adam_rate(distance: float, steps: int, fields: float, growth: float = 1) -> float:
     """A rate at which `steps` can move a logit by `distance`, and no lower than the usual one.
 
     Adam moves each weight by about its rate a step, so that at the usual rate small data ends half trained.
+    Batches that have had a `growth` make fewer and less noisy steps, which can be longer.
     """
-    return min(max(min(distance / steps, 0.1) / fields, OPTIMIZERS["adam"][1]), 0.03)
+    return min(max(min(distance / steps, 0.1) / fields, OPTIMIZERS["adam"][1] * growth**0.5), 0.03)
 
 
 class Learner:

@@ -5,6 +5,7 @@ import warnings
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -13,6 +14,7 @@ from fastfm.train.calibration import to_constant
 from fastfm.train.examples import Examples, logits_of
 from fastfm.train.learner import Learner, Stepper
 from fastfm.train.network import is_table, rescale, tables
+from fastfm.train.objectives import Objective
 
 _PATIENT_STEPS = 200  # interactions start near zero, and can take this long to show a gain
 _STEPS_PER_LOOK = 128  # reading the loss waits for the device
@@ -26,6 +28,36 @@ class Schedule:
     eval_every: int | None
     patience: int | str | None
     verbose: bool | None
+
+    @property
+    def hides_progress(self) -> bool | None:
+        return None if self.verbose is None else not self.verbose
+
+
+def check_finite(steps: int, *tensors: Tensor) -> None:
+    if not all(math.isfinite(tensor.detach().sum()) for tensor in tensors):
+        raise FloatingPointError(
+            f"the loss turned NaN or inf within {steps} steps; lower learning_rate or init_scale"
+        )
+
+
+def judged(
+    objective: Objective,
+    logits: Tensor,
+    labels: np.ndarray,
+    weights: np.ndarray,
+    base_rate: float | None,
+    calibrate: bool = True,
+) -> tuple[dict[str, float], tuple[float, float]]:
+    """The metrics of validation rows once calibrated, and the scale and shift that do that."""
+    outputs = logits.cpu().double().numpy()
+    scale, shift = objective.calibrated(outputs, labels, weights, base_rate) if calibrate else (1.0, 0.0)
+    return objective.metrics(scale * outputs + shift, labels, weights), (scale, shift)
+
+
+def rank(entry: dict[str, float], metric: str, objective: Objective) -> tuple[float, float]:
+    """The loss breaks ties: the AUC can reach 1 long before the probabilities are any good."""
+    return entry[metric] if metric == "auc" else -entry[metric], -entry[objective.metric_names[0]]
 
 
 class _Best(NamedTuple):
@@ -102,8 +134,12 @@ class Run:
         schedule, device = self.schedule, self.rows.device
         rng = torch.Generator(device).manual_seed(seed)
         last = self.steps_per_epoch * schedule.epochs
-        hidden = None if schedule.verbose is None else not schedule.verbose
-        bar = tqdm(total=len(self.rows) * schedule.epochs, unit=" rows", unit_scale=True, disable=hidden)
+        bar = tqdm(
+            total=len(self.rows) * schedule.epochs,
+            unit=" rows",
+            unit_scale=True,
+            disable=schedule.hides_progress,
+        )
         with bar, self.stepper.running(seed + 1):
             for epoch in range(1, schedule.epochs + 1):
                 bar.set_description(f"epoch {epoch}", refresh=False)
@@ -125,16 +161,10 @@ class Run:
         """No loss has seen what the last step did to these table rows and the other parameters."""
         weights = [each[rows] if is_table(self.model, each) else each for each in self.model.parameters()]
         some = self.stepper.examples.inputs.take(self.rows[:256])
-        self._check_finite(logits_of(self.model, some), *weights)
-
-    def _check_finite(self, *tensors: Tensor) -> None:
-        if not all(math.isfinite(tensor.detach().sum()) for tensor in tensors):
-            raise FloatingPointError(
-                f"the loss turned NaN or inf within {self.steps} steps; lower learning_rate or init_scale"
-            )
+        check_finite(self.steps, logits_of(self.model, some), *weights)
 
     def _mean_loss(self) -> float:
-        self._check_finite(self.stepper.loss)
+        check_finite(self.steps, self.stepper.loss)
         return float(self.stepper.loss) * self.objective.loss_unit / self._rows_since_entry
 
     def _evaluate(self, epoch: int) -> None:
@@ -148,21 +178,17 @@ class Run:
             self.schedule.patience is not None,
         )
         self.model.train()
-        self._check_finite(logits)
-        outputs, truth = logits.cpu().double().numpy(), self.validation.labels_and_weights()
-        scale, shift = (
-            self.objective.calibrated(outputs, *truth, self.base_rate) if stops_early else (1.0, 0.0)
-        )
-        self.history.append(entry | self.objective.metrics(scale * outputs + shift, *truth))
+        check_finite(self.steps, logits)
+        truth = self.validation.labels_and_weights()
+        metrics, calibration = judged(self.objective, logits, *truth, self.base_rate, stops_early)
+        self.history.append(entry | metrics)
         if stops_early and (self._best is None or self._rank(-1) > self._rank(self._best.entry)):
             # One assignment, so that Ctrl-C cannot leave half of two states.
             weights = {name: weight.clone() for name, weight in self.model.state_dict().items()}
-            self._best = _Best(len(self.history) - 1, weights, (scale, shift))
+            self._best = _Best(len(self.history) - 1, weights, calibration)
 
     def _rank(self, index: int) -> tuple[float, float]:
-        """The loss breaks ties: the AUC can reach 1 long before the probabilities are any good."""
-        entry, metric = self.history[index], self.schedule.metric
-        return entry[metric] if metric == "auc" else -entry[metric], -entry[self.objective.metric_names[0]]
+        return rank(self.history[index], self.schedule.metric, self.objective)
 
     def _show(self, bar: tqdm, loss: float) -> None:
         shown = {"loss": loss}

@@ -35,6 +35,10 @@ class LogLoss:
         """The best logit for labels whose mean is `rate`."""
         return float(logit(rate))
 
+    def curvature(self, rate: float) -> float:
+        """Of a row's loss at that constant."""
+        return rate * (1 - rate)
+
     calibrated = staticmethod(calibration.scale_and_shift)
 
 
@@ -86,6 +90,9 @@ class SquaredError:
 
     def constant(self, rate: float) -> float:
         return rate
+
+    def curvature(self, rate: float) -> float:
+        return 1 / 4
 
     calibrated = staticmethod(calibration.least_squares)
 

@@ -35,11 +35,6 @@ class FMRegressor(RegressorMixin, Estimator):
         """`[N]`. Columns are matched by name, and others are ignored."""
         return self._outputs(X)
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.regressor_tags.poor_score = True  # its checks fit a line to 200 rows, too few to fill the bins
-        return tags
-
     def _find_classes(self, y: Any, rows: int) -> None:
         return None
 

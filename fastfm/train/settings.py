@@ -15,9 +15,31 @@ from fastfm.train.loop import Schedule
 from fastfm.train.network import INITS
 
 
+_USUAL_BATCH, _LARGEST_BATCH, _STEPS_PER_EPOCH = 512, 4096, 56
+_AUTOMATIC = {"optimizer": "adam", "batch_size": _USUAL_BATCH, "epochs": 100, "l2": 0.0}
+
+
+def leaves_training_open(params: dict[str, Any]) -> bool:
+    """Whether no setting asks for steps on batches, or for a model that needs them."""
+    return (
+        params["model"] in ("fm", "ffm")
+        and all(params[name] == "auto" for name in (*_AUTOMATIC, "patience"))
+        and params["learning_rate"] is params["eval_every"] is None
+    )
+
+
+def for_steps(params: dict[str, Any], rows: int = 0) -> dict[str, Any]:
+    """With what "auto" means for steps on so many `rows`. A large batch is faster by the row."""
+    batch_size = _USUAL_BATCH
+    while batch_size < _LARGEST_BATCH and 2 * batch_size * _STEPS_PER_EPOCH <= rows:
+        batch_size *= 2
+    automatic = _AUTOMATIC | {"batch_size": batch_size}
+    return params | {name: value for name, value in automatic.items() if params[name] == "auto"}
+
+
 def check_settings(params: dict[str, Any], metrics: tuple[str, ...]) -> Schedule:
-    """Check what `get_params` returned; `network.architecture` checks the model's own options."""
-    check_choice("optimizer", params["optimizer"], tuple(OPTIMIZERS))
+    """Check what `for_steps` returned; `network.architecture` checks the model's own options."""
+    check_choice("optimizer", params["optimizer"], ("auto", *OPTIMIZERS))
     check_choice("metric", params["metric"], metrics)
     check_choice("init", params["init"], INITS)
     check_buckets(params["buckets"])
