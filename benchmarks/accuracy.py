@@ -51,6 +51,7 @@ def numbers(seed, rows, together):
     return clicks(X, X @ rng.normal(0, 0.4, 10) + together * pairs, rng)
 
 
+LARGE = (20_000, 3000, 300, 30, 10, 5)
 GENERATED = {
     "user-item": partial(categories, rows=30_000, sizes=(2000, 500), alone=0.8, together=1.5, skew=0.9),
     "rare-class": partial(
@@ -62,10 +63,11 @@ GENERATED = {
     "few-rows-no-pairs": partial(categories, rows=400, sizes=(3, 4, 5, 6), alone=1, together=0),
     "dense": partial(numbers, rows=3000, together=0.7),
     "dense-no-pairs": partial(numbers, rows=3000, together=0),
+    "large-no-pairs": partial(categories, rows=250_000, sizes=LARGE, alone=1, together=0, bias=-1.5, skew=1),
     "large": partial(
         categories,
         rows=250_000,
-        sizes=(20_000, 3000, 300, 30, 10, 5),
+        sizes=LARGE,
         alone=0.8,
         together=1,
         bias=-1.5,

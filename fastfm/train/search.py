@@ -1,5 +1,6 @@
 """Training on small data: choose the penalties on held-out rows, then fit every row with them."""
 
+import math
 import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -19,6 +20,8 @@ from fastfm.train.solver import Solution, Solver
 _MOST_ROWS, _MOST_WORK = 100_000, 1 << 24  # work: cells times the table's width
 _FACTOR, _MOST_MOVES = 3.0, 5  # of a first-order penalty
 _PAIRS = 4 / 1.6 ** np.arange(10)  # noise alone starts to move the embeddings at about 2
+_CLEARLY_WORSE = 1.01
+_LUCK = 3.0  # in held-out rows times the log of a ratio of losses, what interactions may gain by chance
 
 
 def suits_search(data: Labelled, model: nn.Module) -> bool:
@@ -63,7 +66,7 @@ class Search:
         return self.best.entry
 
     def fit(self) -> None:
-        """End with the weights of the best penalties, calibrated, even if Ctrl-C comes first."""
+        """End with the weights of the best trial's penalties and calibration, even if Ctrl-C comes first."""
         try:
             with torch.autocast(self.whole.counts.device.type, enabled=False):
                 with tqdm(self._trials(), unit=" trials", disable=self.schedule.hides_progress) as bar:
@@ -99,13 +102,20 @@ class Search:
         trial = self.best
         for pairs in _PAIRS:
             yield (trial := self._try(trial.penalties._replace(pairs=float(pairs)), trial.solutions))
-            if self._overfits(trial):
+            # A plateau does not end the search, as a weaker penalty may yet show a gain.
+            if self._loss(trial) > _CLEARLY_WORSE * self._loss(self.best):
                 return
 
-    def _overfits(self, trial: _Trial) -> bool:
-        """Whether it is clearly worse than the best. A plateau is not: a weaker penalty may yet show a gain."""
-        loss = self.whole.examples.objective.metric_names[0]
-        return self.history[trial.entry][loss] > 1.01 * self.history[self.best.entry][loss]
+    def _loss(self, trial: _Trial) -> float:
+        return self.history[trial.entry][self.whole.examples.objective.metric_names[0]]
+
+    def _improves(self, trial: _Trial, rows: int) -> bool:
+        adds_pairs = self.best.penalties.pairs is None and trial.penalties.pairs is not None
+        if adds_pairs and self._loss(trial) * math.exp(_LUCK / rows) > self._loss(self.best):
+            return False
+        metric, objective = self.schedule.metric, self.whole.examples.objective
+        new, old = (rank(self.history[each.entry], metric, objective) for each in (trial, self.best))
+        return new > old
 
     def _try(self, penalties: Penalties, near: list[Solution]) -> _Trial:
         solutions = [solver.solve(penalties, each) for solver, each in zip(self.solvers, near, strict=True)]
@@ -119,7 +129,6 @@ class Search:
         passes, loss = self.solvers[0].passes, solutions[0].loss * objective.loss_unit
         self.history.append({"epoch": passes, "step": passes, "loss": loss} | metrics)
         trial = _Trial(len(self.history) - 1, penalties, solutions, calibration)
-        ranks = [rank(entry, self.schedule.metric, objective) for entry in self.history]
-        if self._best is None or ranks[-1] > ranks[self._best.entry]:
+        if self._best is None or self._improves(trial, len(labels)):
             self._best = trial
         return trial

@@ -14,7 +14,6 @@ from fastfm.train.learner import OPTIMIZERS
 from fastfm.train.loop import Schedule
 from fastfm.train.network import INITS
 
-
 _USUAL_BATCH, _LARGEST_BATCH, _STEPS_PER_EPOCH = 512, 4096, 56
 _AUTOMATIC = {"optimizer": "adam", "batch_size": _USUAL_BATCH, "epochs": 100, "l2": 0.0}
 

@@ -16,7 +16,7 @@ SMALL = dict(dim=2, epochs=8, bins=8, learning_rate=0.1, device="cpu")
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @parametrize_with_checks(
-    [CTRClassifier(**SMALL), FMRegressor(**SMALL)], expected_failed_checks=lambda _: CANNOT_APPLY
+    [CTRClassifier(**SMALL), FMRegressor(device="cpu")], expected_failed_checks=lambda _: CANNOT_APPLY
 )
 def test_check(estimator, check):
     with fastfm.backend("torch"):  # the checks are about the interface, and their many shapes need no kernel
