@@ -32,7 +32,7 @@ def categories(seed, rows, sizes, alone, together, bias=0.0, skew=0.0):
     rng, rows, X = np.random.default_rng(seed), rows + TEST_ROWS, {}
     first, second, total = np.zeros(rows), np.zeros(rows), np.zeros((rows, 3))
     for field, size in enumerate(sizes):
-        odds = np.arange(1, size + 1) ** -skew
+        odds = 1 / np.arange(1, size + 1) ** skew
         ids = rng.choice(size, rows, p=odds / odds.sum())
         vectors = rng.normal(size=(size, 3))[ids]
         vectors -= vectors.mean(0)  # so that pairs add nothing that a linear model could find

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fastfm import models, optim
 from fastfm.common.torch_internals import is_intercepted
 from fastfm.dispatch.backends import can_be_captured, whole_step_code
+from fastfm.optim.base import Optimizer
 from fastfm.train.examples import Examples
 from fastfm.train.network import is_table, lengthened, tables
 from fastfm.train.objectives import LogLoss
@@ -18,7 +19,7 @@ from fastfm.train.objectives import LogLoss
 Moments = dict[tuple[str, str], dict[str, Tensor]]  # by optimizer and parameter name
 
 # With the learning rate that each starts from.
-OPTIMIZERS: dict[str, tuple[Callable[..., torch.optim.Optimizer], float]] = {
+OPTIMIZERS: dict[str, tuple[Callable[..., Optimizer], float]] = {
     "adam": (optim.Adam, 1e-3),
     "adagrad": (optim.Adagrad, 0.02),
     "sgd": (optim.SGD, 0.5),

@@ -60,18 +60,15 @@ class Solver:
         units = [(self.curvature * count + pull).rsqrt() for count, pull in zip(counts, pulls, strict=True)]
         free = [(each / unit).requires_grad_() for each, unit in zip(first, units, strict=True)]
 
-        def current() -> tuple[Solution, Tensor]:
+        def current() -> tuple[list[Tensor], Tensor]:
             parts = [each * unit for each, unit in zip(free, units, strict=True)]
-            solution = self.start._replace(**dict(zip(Solution._fields, parts, strict=False)))
-            return solution, self.examples.total_loss(self.logits(solution, self.examples))
+            return parts, self.examples.total_loss(self.logits(self._completed(parts), self.examples))
 
         def objective() -> Tensor:
             optimizer.zero_grad()
-            solution, loss = current()
-            loss = (
-                loss
-                + sum((pull * part * part).sum() for pull, part in zip(pulls, solution, strict=False)) / 2
-            )
+            parts, loss = current()
+            for pull, part in zip(pulls, parts, strict=True):
+                loss = loss + (pull * part * part).sum() / 2
             loss.backward()
             self.passes += 1
             return loss.detach()
@@ -85,5 +82,8 @@ class Solver:
         )
         optimizer.step(objective)
         with torch.no_grad():
-            solution, loss = current()
-        return solution._replace(loss=float(loss) / rows)
+            parts, loss = current()
+        return self._completed(parts, float(loss) / rows)
+
+    def _completed(self, parts: list[Tensor], loss: float = 0.0) -> Solution:
+        return Solution(parts[0], parts[1], parts[2] if len(parts) > 2 else self.start.embeddings, loss)

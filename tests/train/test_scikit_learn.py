@@ -16,8 +16,10 @@ SMALL = dict(dim=2, epochs=8, bins=8, learning_rate=0.1, device="cpu")
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @parametrize_with_checks(
-    [CTRClassifier(**SMALL), FMRegressor(device="cpu")], expected_failed_checks=lambda _: CANNOT_APPLY
+    [CTRClassifier(**SMALL), FMRegressor(**SMALL)], expected_failed_checks=lambda _: CANNOT_APPLY
 )
 def test_check(estimator, check):
+    if check.func.__name__ == "check_regressors_train":  # this one asks for quality, so it gets the defaults
+        estimator = FMRegressor(device="cpu")
     with fastfm.backend("torch"):  # the checks are about the interface, and their many shapes need no kernel
         check(estimator)
