@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fastfm import models, optim
 from fastfm.common.torch_internals import is_intercepted
 from fastfm.dispatch.backends import can_be_captured, whole_step_code
+from fastfm.optim.base import Optimizer
 from fastfm.train.examples import Examples
 from fastfm.train.network import is_table, lengthened, tables
 from fastfm.train.objectives import LogLoss
@@ -19,7 +20,7 @@ from fastfm.train.objectives import LogLoss
 Moments = dict[tuple[str, str], dict[str, Tensor]]  # by optimizer and parameter name
 
 # With the learning rate that each starts from.
-OPTIMIZERS: dict[str, tuple[Callable[..., torch.optim.Optimizer], float]] = {
+OPTIMIZERS: dict[str, tuple[Callable[..., Optimizer], float]] = {
     "adam": (optim.Adam, 1e-3),
     "adagrad": (optim.Adagrad, 0.02),
     "sgd": (optim.SGD, 0.5),
@@ -40,12 +41,13 @@ def prefers_sparse(rows: int, lookups: float) -> bool:
     return rows > lookups
 
 
-def adam_rate(distance: float, steps: int, fields: float) -> float:
+def adam_rate(distance: float, steps: int, fields: float, growth: float = 1) -> float:
     """A rate at which `steps` can move a logit by `distance`, and no lower than the usual one.
 
     Adam moves each weight by about its rate a step, so that at the usual rate small data ends half trained.
+    Batches that have had a `growth` make fewer and less noisy steps, which can be longer.
     """
-    return min(max(min(distance / steps, 0.1) / fields, OPTIMIZERS["adam"][1]), 0.03)
+    return min(max(min(distance / steps, 0.1) / fields, OPTIMIZERS["adam"][1] * growth**0.5), 0.03)
 
 
 class Learner:
