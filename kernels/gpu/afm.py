@@ -19,7 +19,7 @@ from fastfm.kernels.gpu.gather import check_ids, load_rows
 from fastfm.kernels.gpu.launch import Kernel, block_size
 from fastfm.kernels.gpu.noise import noise_of
 from fastfm.kernels.gpu.partials import sum_partials
-from fastfm.kernels.gpu.scatter import NO_SINK, Sink, close_sink, open_sink, send_rows
+from fastfm.kernels.gpu.scatter import NO_SINK, Sink, close_sink, open_sink, send_rows, spread_hot_rows
 from fastfm.kernels.gpu.source import Source, Spec
 from fastfm.kernels.gpu.tensor_cores import (
     Arithmetic,
@@ -257,11 +257,11 @@ def declines(x: Tensor | Lookup, *others: Any) -> str | None:
     return f"afm's rows are wider than {_MAX_DIM}" if x.shape[2] > _MAX_DIM else None
 
 
-def _prepare(x: Tensor | Lookup, tensors: tuple[Any, ...], options: AFMOptions) -> tuple[tuple, Plan]:
-    """What both kernels take from x to seeds, and their plan."""
+def _prepare(x: Tensor | Lookup, tensors: tuple[Any, ...], options: AFMOptions) -> tuple[tuple, Spec, Plan]:
+    """What both kernels take from x to seeds, x's spec, and their plan."""
     source, spec = operand_source(x)
     inputs = (source, *(None if each is None else each.contiguous() for each in tensors))
-    return inputs, _plan(spec, tensors[0].shape[0], options, allows_tf32())
+    return inputs, spec, _plan(spec, tensors[0].shape[0], options, allows_tf32())
 
 
 def forward(
@@ -274,7 +274,7 @@ def forward(
     options: AFMOptions,
 ) -> None:
     out, saved = outputs if len(outputs) == 2 else (outputs[0], None)
-    inputs, plan = _prepare(x, (weight, bias, projection, seeds), options)
+    inputs, _, plan = _prepare(x, (weight, bias, projection, seeds), options)
     _forward(out.shape[0], out, saved, *inputs, out.shape[0], plan, num_warps=plan.warps)
 
 
@@ -290,14 +290,15 @@ def backward(
     options: AFMOptions,
 ) -> None:
     x_gradient, weight_gradient, bias_gradient, projection_gradient, _ = gradients
-    inputs, plan = _prepare(x, (weight, bias, projection, seeds), options)
+    inputs, spec, plan = _prepare(x, (weight, bias, projection, seeds), options)
     batch, real, rows = grad.shape[0], sum_dtype(x.dtype), weight.numel() + plan.width
     fitting = _SCRATCH_ELEMENTS // (rows + plan.fields * plan.dims)
     programs = min(batch, _BUSY_WARPS // plan.warps, max(fitting, 128))
     trains = any(each is not None for each in gradients[1:])
     partials = [grad.new_empty(count, programs, dtype=real) for count in (rows, plan.width) if trains]
     pending = None if x_gradient is None else grad.new_empty(programs, plan.fields, plan.dims, dtype=real)
-    sink, upstream = open_sink(x_gradient, batch), operand_source(grad[:, None])[0]
+    sink = spread_hot_rows(open_sink(x_gradient, batch), inputs[0], spec, batch)
+    upstream = operand_source(grad[:, None])[0]
     for own in range(0, plan.width if trains else 1, plan.units):
         _backward(
             programs, NO_SINK if own else sink, pending, *(partials or (None, None)), upstream, outputs[1],

@@ -9,7 +9,7 @@ from fastfm.gradients.listing import add_jagged
 from fastfm.gradients.tables import TableGradients
 from fastfm.kernels.gpu.gather import find_row, is_bad, load_rows, weighted_row
 from fastfm.kernels.gpu.launch import Kernel, block_size
-from fastfm.kernels.gpu.scatter import Sink, add_entry, adds_in_order, open_sink
+from fastfm.kernels.gpu.scatter import Sink, add_entry, adds_in_order, close_sink, open_sink, spread_hot_rows
 from fastfm.kernels.gpu.source import MEAN, Source, Spec, batch_major, source_of
 from fastfm.lookups.lookup import Lookup
 
@@ -96,12 +96,9 @@ def pool(out: Tensor, x: Lookup) -> None:
 def scatter(grad: Tensor, gradient: TableGradients, x: Lookup) -> None:
     if adds_in_order(gradient) or gradient.sparse_group.tables:
         return add_jagged(gradient, grad)
-    (source, spec), sink = source_of(x), open_sink(gradient, len(grad))
-    _spread(
-        len(grad) * spec.fields,
-        source_of(batch_major(grad))[0],
-        sink,
-        source,
-        *_arguments(x, spec),
-        num_warps=1,
-    )
+    source, spec = source_of(x)
+    offsets, batch, *blocks = _arguments(x, spec)
+    sink = spread_hot_rows(open_sink(gradient, batch), source, spec, batch, offsets)
+    upstream = source_of(batch_major(grad))[0]
+    _spread(batch * spec.fields, upstream, sink, source, offsets, batch, *blocks, num_warps=1)
+    close_sink(sink, gradient)

@@ -12,7 +12,7 @@ from fastfm.common.options import ConvOptions
 from fastfm.kernels.gpu.gather import check_ids, load_rows
 from fastfm.kernels.gpu.launch import Kernel, cdiv, even_share
 from fastfm.kernels.gpu.partials import sum_partials
-from fastfm.kernels.gpu.scatter import Sink, close_sink, open_sink, send_rows
+from fastfm.kernels.gpu.scatter import Sink, close_sink, open_sink, send_rows, spread_hot_rows
 from fastfm.kernels.gpu.selection import (
     Selection,
     Unpooling,
@@ -29,6 +29,7 @@ from fastfm.lookups.lookup import Lookup
 _FORWARD_BLOCK = 128
 _BACKWARD_BLOCK = 32  # one warp, so that sums over columns need no barrier
 _BACKWARD_ROWS = 20
+_WHOLE_COLUMN = 40  # rows worth holding at once, since each chunk goes through all k positions
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +37,7 @@ class Window:
     """How a chunk of rows on one side of the convolution touches the other side.
 
     `offsets` are the rows touched there, each held once in a register. `taps[t][r]` is the place in
-    `offsets` that tap t links with row r of the chunk, or -1 where the stride skips it.
+    `offsets` that tap t links with row r of the chunk, or -1 where there is none.
     """
 
     filters: int
@@ -70,10 +71,14 @@ def _forward_plan(filters: int, height: int, spec: Spec, options: ConvOptions) -
 def _backward_plan(filters: int, height: int, spec: Spec, options: ConvOptions) -> tuple[Window, Unpooling]:
     """A chunk of inputs, and the outputs that read it."""
     stride, rows = options.stride, max(spec.fields, 1)
-    most = _BACKWARD_ROWS // (2 if spec.double or spec.has_bags or height > 8 else 1)
-    chunk = rows if rows <= most else cdiv(even_share(rows, most), stride) * stride
-    shifted = [[r + options.top - t * options.dilation for r in range(chunk)] for t in range(height)]
-    links = [[None if at % stride else at // stride for at in tap] for tap in shifted]
+    cost = 2 if spec.double or spec.has_bags or height > 8 else 1
+    whole = rows <= (_WHOLE_COLUMN if cost == 1 else _BACKWARD_ROWS // cost)
+    chunk = rows if whole else cdiv(even_share(rows, _BACKWARD_ROWS // cost), stride) * stride
+
+    def link(at: int) -> int | None:
+        return None if at % stride or (whole and not 0 <= at // stride < options.length) else at // stride
+
+    links = [[link(r + options.top - t * options.dilation) for r in range(chunk)] for t in range(height)]
     window = _window(filters, options, chunk, links)
     total = tl.float64 if spec.double else tl.float32
     return window, plan_unpooling(options.k, window.offsets, options.activation, total)
@@ -214,7 +219,7 @@ def backward(
     partials = None
     if weight_gradient is not None or bias_gradient is not None:
         partials = grad.new_empty(weight.numel() + filters, parts, dtype=sum_dtype(x.dtype))
-    sink = open_sink(x_gradient, batch, partners_first=True)
+    sink = spread_hot_rows(open_sink(x_gradient, batch, partners_first=True), source, spec, batch)
     _backward(
         parts * channels, sink, partials, grad, result, positions, source, weight.contiguous(), batch,
         window, unpooling, _BACKWARD_BLOCK, num_warps=_BACKWARD_BLOCK // 32,

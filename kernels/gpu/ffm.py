@@ -14,7 +14,7 @@ from fastfm.kernels.gpu import linear as linear_term
 from fastfm.kernels.gpu.gather import check_ids, load_rows
 from fastfm.kernels.gpu.launch import Kernel, block_size, cdiv
 from fastfm.kernels.gpu.linear import first_order
-from fastfm.kernels.gpu.scatter import Sink, adds_in_order, close_sink, open_sink, send_rows
+from fastfm.kernels.gpu.scatter import Sink, adds_in_order, close_sink, open_sink, send_rows, spread_hot_rows
 from fastfm.kernels.gpu.source import Source, Spec, batch_major, optional_source, source_of
 from fastfm.lookups.ids import some_samples
 from fastfm.lookups.lookup import Lookup
@@ -147,7 +147,7 @@ def backward(
         source, spec = source_of(some_samples(x, samples), fields)
         part = some_samples(grad, samples)
         count, (tile, dims, warps) = part.shape[0], _blocks(spec)
-        sink = open_sink(gradient, count, samples.start)
+        sink = spread_hot_rows(open_sink(gradient, count, samples.start), source, spec, count)
         strides = (*part.stride(), 0, 0)[:3]
         _backward(
             count * cdiv(fields, tile), part, sink, source, count, *strides, tile, dims, num_warps=warps

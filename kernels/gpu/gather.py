@@ -68,6 +68,22 @@ def weighted_row(
 
 
 @triton.jit
+def load_index(at: tl.tensor, mask: tl.tensor, other: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """A flat `tl.load`: Triton repeats a `[N, 1]` load for each element of a vector."""
+    if S.dim > 1 and len(at.shape) > 1 and at.shape[-1] == 1 and at.numel == max(at.shape[0], at.shape[1]):
+        flat = tl.load(at.reshape(at.numel), mask.broadcast_to(at.shape).reshape(at.numel), other)
+        if len(at.shape) == 2:
+            loaded = flat[:, None]
+        elif at.shape[0] == 1:
+            loaded = flat[None, :, None]
+        else:
+            loaded = flat[:, None, None]
+    else:
+        loaded = tl.load(at, mask, other)
+    return loaded
+
+
+@triton.jit
 def find_row(x: Source, entry: tl.tensor, field: tl.tensor, known: tl.tensor, live: tl.tensor) -> tuple:
     """The table row of `ids.flatten()[entry]`, and whether it is in the table and is no padding.
 
@@ -75,11 +91,11 @@ def find_row(x: Source, entry: tl.tensor, field: tl.tensor, known: tl.tensor, li
     """
     S: tl.constexpr = x.spec
     about = x.fields + field
-    row, present = tl.load(x.ids + entry, live, 0).to(tl.int64), live
+    row, present = load_index(x.ids + entry, live, 0, S).to(tl.int64), live
     if S.has_padding:
         present &= row != tl.load(about + PADDING * S.fields, known, 0)
     if S.has_offsets:
-        row += tl.load(about + OFFSET * S.fields, known, 0)
+        row += load_index(about + OFFSET * S.fields, known, 0, S)
     return row, present & _is_below(row, x, field, known, S.rows is None)
 
 

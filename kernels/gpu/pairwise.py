@@ -1,5 +1,8 @@
 """Pair dot products and FwFM: each sample's Gram matrix, tile by tile, on tensor cores."""
 
+# Tuples of registers grow in compile-time loops, where mypy fixes their length.
+# mypy: disable-error-code="assignment"
+
 import functools
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +19,7 @@ from fastfm.kernels.gpu.gather import check_ids, load_rows
 from fastfm.kernels.gpu.launch import Kernel, block_size, cdiv
 from fastfm.kernels.gpu.linear import first_order
 from fastfm.kernels.gpu.partials import sum_partials
-from fastfm.kernels.gpu.scatter import Sink, close_sink, open_sink, send_rows
+from fastfm.kernels.gpu.scatter import Sink, close_sink, open_sink, send_rows, spread_hot_rows
 from fastfm.kernels.gpu.source import Source, Spec, batch_major, optional_source
 from fastfm.kernels.gpu.tensor_cores import Arithmetic, allows_tf32, arithmetic, multiply, operand_source
 from fastfm.lookups.lookup import Lookup
@@ -31,6 +34,8 @@ class Plan(Arithmetic):
     lower: bool
     diagonal: bool
     tile: int
+    held: int  # tiles of fields in registers at once: all of them, or one
+    places: tuple[tuple[int, int], ...]  # the pairs of held tiles that have results
     dims: int
     warps: int
 
@@ -41,31 +46,54 @@ def _plan(spec: Spec, has_first: bool, options: PairwiseOptions, dtype: torch.dt
     tile = 16 if size <= 16 or 32 < size <= 48 else 32
     pairs = size * (size + 1 if options.diagonal else size - 1) // 2
     dims = block_size(spec.dim, 16 if spec.double else 32, 16)
-    return Plan(*arithmetic(dtype, tf32), size, pairs, *options, tile, dims, 1 if tile == 16 else 2)
+    held = 3 if 32 < size <= 48 else 1
+    places = tuple((j, i) if options.lower else (i, j) for i in range(held) for j in range(i, held))
+    warps = 1 if tile == 16 else 2
+    return Plan(*arithmetic(dtype, tf32), size, pairs, *options, tile, held, places, dims, warps)
 
 
 def _prepare(
     x: Tensor | Lookup, first: Tensor | None, options: PairwiseOptions, dtype: torch.dtype
-) -> tuple[Source, Source, Plan]:
+) -> tuple[Source, Spec, Source, Plan]:
     source, spec = operand_source(x)
     head = optional_source(None if first is None else batch_major(first)[:, None])
-    return source, head, _plan(spec, first is not None, options, dtype, allows_tf32())
+    return source, spec, head, _plan(spec, first is not None, options, dtype, allows_tf32())
 
 
 @triton.jit
 def _load(
-    x: Source, first: Source, batch: tl.tensor, sample: tl.tensor, field: tl.tensor, d: tl.tensor
-) -> tl.tensor:
-    if first.data is None:
-        rows = load_rows(x, batch, sample, field, 0, d)
-    else:
-        rows = load_rows(x, batch, sample, field - 1, 0, d) + load_rows(first, batch, sample, field, 0, d)
-    return rows
+    x: Source,
+    first: Source,
+    batch: tl.tensor,
+    sample: tl.tensor,
+    top: tl.tensor,
+    d: tl.tensor,
+    P: tl.constexpr,
+) -> tuple:
+    """`P.held` tiles `[tile, dims]`, of the fields from `top` on."""
+    tiles = ()
+    for n in tl.static_range(P.held):
+        field = tl.arange(0, P.tile)[:, None] + top + n * P.tile
+        if first.data is None:
+            rows = load_rows(x, batch, sample, field, 0, d)
+        else:
+            rows = load_rows(x, batch, sample, field - 1, 0, d) + load_rows(first, batch, sample, field, 0, d)
+        tiles += (rows,)
+    return tiles
 
 
 @triton.jit
-def _pair(i: tl.tensor, j: tl.tensor, P: tl.constexpr) -> tuple:
-    """The column of the result that holds (i, j), and whether there is one."""
+def _zeros(COUNT: tl.constexpr, WIDTH: tl.constexpr, P: tl.constexpr) -> tuple:
+    tiles = ()
+    for _ in tl.static_range(COUNT):
+        tiles += (tl.zeros((P.tile, WIDTH), P.total),)
+    return tiles
+
+
+@triton.jit
+def _pairs(top: tl.tensor, left: tl.tensor, P: tl.constexpr) -> tuple:
+    """For a tile of pairs (i, j) from (top, left) on: the result's column, and whether there is one."""
+    i, j = tl.arange(0, P.tile)[:, None] + top, tl.arange(0, P.tile)[None, :] + left
     if P.lower:
         column = (i * (i + 1 if P.diagonal else i - 1) >> 1) + j
         listed = (j <= i if P.diagonal else j < i) & (i < P.size)
@@ -88,21 +116,26 @@ def _forward(
 ) -> None:
     S: tl.constexpr = x.spec
     sample = tl.program_id(0).to(tl.int64)
-    lane = tl.arange(0, P.tile)
+    SPAN: tl.constexpr = P.held * P.tile
     weighted = tl.zeros((P.tile, P.tile), P.total)
-    for top in range(0, P.size, P.tile):
-        for left in range(0 if P.lower else top, top + 1 if P.lower else P.size, P.tile):
-            dots = tl.zeros((P.tile, P.tile), P.total)
+    for top in range(0, P.size, SPAN):
+        for left in range(0 if P.lower else top, top + 1 if P.lower else P.size, SPAN):
+            dots = _zeros(len(P.places), P.tile, P)
             for first_d in range(0, S.dim, P.dims):
                 d = first_d + tl.arange(0, P.dims)[None, :]
-                a = _load(x, first, batch, sample, top + lane[:, None], d)
-                b = a if P.size <= P.tile else _load(x, first, batch, sample, left + lane[:, None], d)
-                dots = multiply(a, tl.trans(b), dots, P)
-            column, listed = _pair(top + lane[:, None], left + lane[None, :], P)
-            if weight is None:
-                tl.store(out + sample * P.pairs + column, dots, listed)
-            else:
-                weighted += tl.where(listed, dots, 0.0) * tl.load(weight + column, listed, 0.0).to(P.total)
+                a = _load(x, first, batch, sample, top, d, P)
+                b = a if P.size <= SPAN else _load(x, first, batch, sample, left, d, P)
+                updated = ()
+                for n in tl.static_range(len(P.places)):
+                    updated += (multiply(a[P.places[n][0]], tl.trans(b[P.places[n][1]]), dots[n], P),)
+                dots = updated
+            for n in tl.static_range(len(P.places)):
+                column, listed = _pairs(top + P.places[n][0] * P.tile, left + P.places[n][1] * P.tile, P)
+                if weight is None:
+                    tl.store(out + sample * P.pairs + column, dots[n], listed)
+                else:
+                    factors = tl.load(weight + column, listed, 0.0).to(P.total)
+                    weighted += tl.where(listed, dots[n], 0.0) * factors
     if weight is not None:
         result = tl.sum(weighted)
         if linear.data is not None:
@@ -110,6 +143,17 @@ def _forward(
         tl.store(out + sample, result)
     check_ids(x, batch, 1, 32 * P.warps)
     check_ids(linear, batch, 1, 32 * P.warps)
+
+
+@triton.jit
+def _factors(
+    by_pair: tl.tensor, STRIDE: tl.constexpr, top: tl.tensor, left: tl.tensor, P: tl.constexpr
+) -> tl.tensor:
+    """A tile of the triangular matrix whose entries `by_pair` lists."""
+    column, listed = _pairs(top, left, P)
+    return tl.load(by_pair + (column if STRIDE == 1 else column.to(tl.int64) * STRIDE), listed, 0.0).to(
+        P.total
+    )
 
 
 @Kernel
@@ -125,33 +169,42 @@ def _backward(
     GRAD_PAIR_STRIDE: tl.constexpr,
     P: tl.constexpr,
 ) -> None:
-    """A tile of fields gets (the symmetric matrix of pair gradients) @ x."""
+    """The held fields get (T + T.t()) @ x, where T is the triangular matrix of pair gradients."""
     S: tl.constexpr = x.spec
-    TILES: tl.constexpr = max((P.size + P.tile - 1) // P.tile, 1)
-    sample = (tl.program_id(0) // TILES).to(tl.int64)
-    lane = tl.arange(0, P.tile)
-    i = tl.program_id(0) % TILES * P.tile + lane[:, None]
+    SPAN: tl.constexpr = P.held * P.tile
+    SPANS: tl.constexpr = max((P.size + SPAN - 1) // SPAN, 1)
+    STRIDE: tl.constexpr = GRAD_PAIR_STRIDE if weight is None else 1
+    sample, top = (tl.program_id(0) // SPANS).to(tl.int64), tl.program_id(0) % SPANS * SPAN
+    by_pair = grad + sample * GRAD_STRIDE if weight is None else weight
     for first_d in range(0, S.dim, P.dims):
         d = first_d + tl.arange(0, P.dims)[None, :]
-        rows = tl.zeros((P.tile, P.dims), P.total)
-        for left in range(0, P.size, P.tile):
-            j = left + lane[None, :]
-            low, high = tl.minimum(i, j), tl.maximum(i, j)
-            column, listed = _pair(high, low, P) if P.lower else _pair(low, high, P)
-            if weight is None:
-                at = grad + sample * GRAD_STRIDE + column.to(tl.int64) * GRAD_PAIR_STRIDE
-            else:
-                at = weight + column
-            factors = tl.load(at, listed, 0.0).to(P.total)
-            if P.diagonal:
-                factors = tl.where(i == j, 2 * factors, factors)
-            rows = multiply(factors, _load(x, first, batch, sample, left + lane[:, None], d), rows, P)
-        if weight is not None:
-            rows *= tl.load(grad + sample * GRAD_STRIDE).to(P.total)
-        if sink.mode != "none":
-            send_rows(sink, x, batch, sample, i if first.data is None else i - 1, 0, d, rows)
-        if first_sink.mode != "none":
-            send_rows(first_sink, first, batch, sample, i, 0, d, rows)
+        sums = _zeros(P.held, P.dims, P)
+        for left in range(0, P.size, SPAN):
+            others, updated = _load(x, first, batch, sample, left, d, P), ()
+            for m in tl.static_range(P.held):
+                rows = sums[m]
+                for n in tl.static_range(P.held):
+                    # Off the diagonal one of the two terms is zero. The compiler merges repeated loads.
+                    i, j = top + m * P.tile, left + n * P.tile
+                    if m == n:
+                        factors = _factors(by_pair, STRIDE, i, j, P) + tl.trans(
+                            _factors(by_pair, STRIDE, j, i, P)
+                        )
+                    elif (m > n) == P.lower:
+                        factors = _factors(by_pair, STRIDE, i, j, P)
+                    else:
+                        factors = tl.trans(_factors(by_pair, STRIDE, j, i, P))
+                    rows = multiply(factors, others[n], rows, P)
+                updated += (rows,)
+            sums = updated
+        for m in tl.static_range(P.held):
+            field, rows = tl.arange(0, P.tile)[:, None] + top + m * P.tile, sums[m]
+            if weight is not None:
+                rows *= tl.load(grad + sample * GRAD_STRIDE).to(P.total)
+            if sink.mode != "none":
+                send_rows(sink, x, batch, sample, field if first.data is None else field - 1, 0, d, rows)
+            if first_sink.mode != "none" and m == 0:
+                send_rows(first_sink, first, batch, sample, field, 0, d, rows)
 
 
 @Kernel
@@ -186,7 +239,7 @@ def _weight_backward(
                     dots,
                     P,
                 )
-        column, listed = _pair(top + lane[:, None], left + lane[None, :], P)
+        column, listed = _pairs(top, left, P)
         tl.store(partials + column.to(tl.int64) * splits + split, dots, listed)
 
 
@@ -199,7 +252,7 @@ def forward(
     options: PairwiseOptions,
 ) -> None:
     out, batch = outputs[0], outputs[0].shape[0]
-    source, head, plan = _prepare(x, first, options, out.dtype)
+    source, _, head, plan = _prepare(x, first, options, out.dtype)
     weight = None if pair_weight is None else pair_weight.contiguous()
     _forward(batch, out, source, head, weight, optional_source(linear), batch, plan, num_warps=plan.warps)
 
@@ -216,18 +269,19 @@ def backward(
 ) -> None:
     x_gradient, first_gradient, weight_gradient, linear_gradient = gradients
     grad, batch = batch_major(grad), grad.shape[0]
-    source, head, plan = _prepare(x, first, options, grad.dtype)
+    source, spec, head, plan = _prepare(x, first, options, grad.dtype)
     if x_gradient is not None or first_gradient is not None:
-        sink = open_sink(x_gradient, batch)
+        sink = spread_hot_rows(open_sink(x_gradient, batch), source, spec, batch)
         weight = None if pair_weight is None else pair_weight.contiguous()
         _backward(
-            batch * cdiv(plan.size, plan.tile), grad, sink, source, open_sink(first_gradient, batch), head,
-            weight, batch, grad.stride(0), grad.stride(-1), plan, num_warps=plan.warps,
+            batch * cdiv(plan.size, plan.held * plan.tile), grad, sink, source,
+            open_sink(first_gradient, batch), head, weight, batch, grad.stride(0), grad.stride(-1), plan,
+            num_warps=plan.warps,
         )  # fmt: skip
         close_sink(sink, x_gradient)
     if weight_gradient is not None and plan.pairs:
         # Scaled by `grad`, float16 rows could overflow, so these products keep float32.
-        wide = _prepare(x, first, options, sum_dtype(grad.dtype))[2] if grad.dtype == torch.float16 else plan
+        wide = _prepare(x, first, options, sum_dtype(grad.dtype))[3] if grad.dtype == torch.float16 else plan
         samples = max(32 // plan.dims, 1)
         splits = max(min(cdiv(batch, 4 * samples), _PARTIAL_ELEMENTS // plan.pairs, 1024), 1)
         partials = grad.new_empty(plan.pairs, splits, dtype=sum_dtype(grad.dtype))

@@ -14,8 +14,9 @@ from fastfm.gradients.listing import add_listed
 from fastfm.gradients.tables import TableGradients
 from fastfm.kernels.gpu.duplicates import combine_duplicates
 from fastfm.kernels.gpu.gather import find_row, open_bag, stored_row
-from fastfm.kernels.gpu.launch import static
-from fastfm.kernels.gpu.source import FROZEN, Source
+from fastfm.kernels.gpu.hot_rows import COPIES, find_copy, find_hot_rows, row_in_slot
+from fastfm.kernels.gpu.launch import Kernel, static
+from fastfm.kernels.gpu.source import FROZEN, Source, Spec
 from fastfm.lookups.layout import Layout
 
 _STORED = static("stored")  # a dense input's gradient, [B, F, ...]
@@ -30,10 +31,12 @@ class Sink(NamedTuple):
     starts: (
         Tensor | None
     )  # [F]: where each field's (or partner's) table begins in `rows`; negative if nowhere
-    mode: Any
+    hot: Tensor | None = None  # with `copies`, as `hot_rows` describes them
+    copies: Tensor | None = None
+    mode: Any = static("none")
 
 
-NO_SINK = Sink(None, None, None, static("none"))
+NO_SINK = Sink(None, None, None)
 
 
 def open_sink(
@@ -47,18 +50,26 @@ def open_sink(
         return (
             NO_SINK
             if gradient is None
-            else Sink(gradient, None, None, _TRANSPOSED if partners_first else _STORED)
+            else Sink(gradient, None, None, mode=_TRANSPOSED if partners_first else _STORED)
         )
     x, dtype, group = gradient.x, sum_dtype(gradient.x.dtype), gradient.dense_group
     if adds_in_order(gradient) or gradient.sparse_group.tables:
         fields, *row = x.layout.shape
-        return Sink(x.tables[0].new_empty(fields, batch, *row, dtype=dtype), None, None, _LISTED)
+        return Sink(x.tables[0].new_empty(fields, batch, *row, dtype=dtype), None, None, mode=_LISTED)
     starts = in_use(_starts_by_field(x.layout, group.starts, x.device)) if len(x.tables) > 1 else None
     rows = gradient.start_dense(dtype) if group.tables else None
     values = gradient.start_values(dtype)
     return Sink(
-        rows, values[first_sample:] if first_sample and values is not None else values, starts, _ADDED
+        rows, values[first_sample:] if first_sample and values is not None else values, starts, mode=_ADDED
     )
+
+
+def spread_hot_rows(sink: Sink, x: Source, spec: Spec, batch: int, offsets: Tensor | None = None) -> Sink:
+    """The sink for a kernel that cannot combine duplicates, since a block holds only a sample or two."""
+    if sink.mode is not _ADDED or sink.rows is None:
+        return sink
+    hot, copies = find_hot_rows(x, spec, offsets, batch, sink.rows.dtype)
+    return sink._replace(hot=hot, copies=copies)
 
 
 def adds_in_order(gradient: Any) -> bool:
@@ -68,6 +79,13 @@ def adds_in_order(gradient: Any) -> bool:
 def close_sink(sink: Sink, gradient: Any, first_sample: int = 0) -> None:
     if sink.mode is _LISTED and sink.rows is not None:
         add_listed(gradient, slice(first_sample, first_sample + sink.rows.shape[1]), sink.rows)
+    elif sink.copies is not None:
+        slots, fields, _, width = sink.copies.shape
+        layout = gradient.x.layout
+        partners = fields if layout.options.by_partner else 1  # elsewhere a row is in one piece
+        _add_copies(
+            slots * fields, sink, fields, partners, width // partners, layout.options.by_partner, num_warps=1
+        )
 
 
 @functools.lru_cache(maxsize=256)
@@ -155,13 +173,53 @@ def add_entry(
             present &= row != tl.load(x.fields + field + FROZEN * S.fields, known, 0)
         if ROUNDS > 0:
             grad, present = combine_duplicates(row, grad, present, ROUNDS)
-        if sink.starts is not None:
-            if S.by_partner:
-                start = tl.load(sink.starts + partner, partner < S.partners, -1)
-            else:
-                start = tl.load(sink.starts + field, known, -1)
-            row, present = row + start, present & (start >= 0)
-        if not S.by_partner:
-            row = row * S.partners + partner
-        at, grad = tl.broadcast(sink.rows + row * S.dim + d, grad)
-        tl.atomic_add(at, grad, present & inside, sem="relaxed")
+        at, wanted = _locate_row(sink, row, field, known, present, partner, S.partners, S.dim, S.by_partner)
+        if sink.hot is not None:
+            copy, is_hot = find_copy(sink.hot, row, field, present, S)
+            at = tl.where(is_hot, sink.copies + (copy * S.partners + partner) * S.dim, at)
+        at, grad = tl.broadcast(at + d, grad)
+        tl.atomic_add(at, grad, wanted & inside, sem="relaxed")
+
+
+@triton.jit
+def _locate_row(
+    sink: Sink,
+    row: tl.tensor,
+    field: tl.tensor,
+    known: tl.tensor,
+    present: tl.tensor,
+    partner: tl.tensor,
+    PARTNERS: tl.constexpr,
+    DIM: tl.constexpr,
+    BY_PARTNER: tl.constexpr,
+) -> tuple:
+    """Where a row's gradient begins, and whether it is `present` in a table that wants one."""
+    if sink.starts is not None:
+        if BY_PARTNER:
+            start = tl.load(sink.starts + partner, partner < PARTNERS, -1)
+        else:
+            start = tl.load(sink.starts + field, known, -1)
+        row, present = row + start, present & (start >= 0)
+    if not BY_PARTNER:
+        row = row * PARTNERS + partner
+    return sink.rows + row * DIM, present
+
+
+@Kernel
+def _add_copies(
+    sink: Sink, FIELDS: tl.constexpr, PARTNERS: tl.constexpr, DIM: tl.constexpr, BY_PARTNER: tl.constexpr
+) -> None:
+    """A program adds up one hot row. Atomically, since the row may be hot in other fields too."""
+    WIDTH: tl.constexpr = PARTNERS * DIM
+    field = tl.program_id(0) % FIELDS
+    row = row_in_slot(sink.hot, field, tl.program_id(0) // FIELDS)
+    if row >= 0:
+        copy = tl.program_id(0) * COPIES + tl.arange(0, COPIES)[:, None]
+        for first in range(0, WIDTH, 128):
+            place = tl.arange(0, 128) + first
+            inside = place < WIDTH
+            total = tl.sum(tl.load(sink.copies + copy * WIDTH + place[None, :], inside[None, :], 0.0), 0)
+            at, wanted = _locate_row(
+                sink, row, field, field < FIELDS, inside, place // DIM, PARTNERS, DIM, BY_PARTNER
+            )
+            tl.atomic_add(at + place % DIM, total, wanted, sem="relaxed")
