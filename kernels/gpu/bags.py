@@ -70,6 +70,7 @@ def _spread(
     DIMS: tl.constexpr,
 ) -> None:
     S: tl.constexpr = x.spec
+    ROUNDS: tl.constexpr = 1 if sink.hot is None else 0  # the copies already shorten the queues
     sample, field, first, stop, share, _ = _open_bag(x, offsets, batch, SLOTS)
     for partner in range(S.partners):
         for first_d in range(0, S.dim, DIMS):
@@ -77,9 +78,8 @@ def _spread(
             slopes = (load_rows(grad, batch, sample, field, partner, d) * share).broadcast_to(SLOTS, DIMS)
             for start in range(first, stop, SLOTS):
                 entry = tl.arange(0, SLOTS)[:, None].to(tl.int64) + start
-                add_entry(
-                    sink, x, entry, field, field < S.fields, entry < stop, partner, d, d < S.dim, slopes, 1
-                )
+                known, live = field < S.fields, entry < stop
+                add_entry(sink, x, entry, field, known, live, partner, d, d < S.dim, slopes, ROUNDS)
 
 
 def _arguments(x: Lookup, spec: Spec) -> tuple[Tensor, int, int, int]:
