@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -146,8 +147,7 @@ class Optimizer(torch.optim.Optimizer):
                 else:
                     by_device.setdefault(param.device, []).append(param)
             batches += [(group, device, params, names) for device, params in by_device.items()]
-        for table in by_row:
-            self._update_rows(*table)
+        self._update_rows(by_row)
         for batch in batches:
             self._update_dense(*batch)
         # Kernels write behind autograd's back, torch's fused ones too; a later backward must notice.
@@ -173,15 +173,21 @@ class Optimizer(torch.optim.Optimizer):
         state = self._state_of(group, param, names, True)
         return param.detach(), [state[name] for name in names], state["step"], group.numbers
 
-    def _update_rows(
-        self, group: Group, param: Tensor, grad: Tensor, state: State, names: tuple[str, ...]
-    ) -> None:
-        rows, values, table, *moments = entries(grad, param, *[state[name] for name in names])
-        roundings = state["roundings"].add_(1) if param.dtype == torch.bfloat16 else None
-        rule = "rowwise" if moments and moments[0].shape != table.shape else self.rule
-        row_code_for(param).update(
-            rule, table, rows, values, moments, state["step"], roundings, group.settings
-        )
+    def _update_rows(self, tables: list[tuple[Group, Tensor, Tensor, State, tuple[str, ...]]]) -> None:
+        by_code: dict[ModuleType, list[tuple]] = {}
+        for group, param, grad, state, names in tables:
+            rows, values, table, *moments = entries(grad, param, *[state[name] for name in names])
+            roundings = state["roundings"].add_(1) if param.dtype == torch.bfloat16 else None
+            rule = "rowwise" if moments and moments[0].shape != table.shape else self.rule
+            by_code.setdefault(row_code_for(param), []).append(
+                (rule, table, rows, values, moments, state["step"], roundings, group.settings)
+            )
+        for code, updates in by_code.items():
+            if hasattr(code, "update_all"):  # a GPU's, where tables can share launches
+                code.update_all(updates)
+            else:
+                for arguments in updates:
+                    code.update(*arguments)
 
     def _update_dense(
         self, group: Group, device: torch.device, params: list[Tensor], names: tuple[str, ...]

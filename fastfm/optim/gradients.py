@@ -6,7 +6,7 @@ A backend's `optim` module, like `fastfm.optim.plain`, has
     update(rule, table, rows, values, moments, step, roundings, settings_on)
 
 where `rule` is "sgd", "adagrad", "rowwise", "adam" or "ftrl", and `settings_on(device)` holds the
-`StepSettings`.
+`StepSettings`. It may also have `update_all(updates)`, which takes those arguments for several tables.
 """
 
 import math

@@ -1,6 +1,8 @@
 """Updating the rows that a sparse gradient names: each one's winning entry applies its total."""
 
+from collections import Counter
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -18,13 +20,39 @@ from fastfm.kernels.gpu.owners import (
     L1,
     L2,
     LR,
+    MEANS,
+    OWNER,
+    RATE,
+    REACH,
+    ROUNDINGS,
     SIGN,
+    SQUARES,
+    TABLE,
     block_entries,
+    directory_of,
     entry_tile,
+    of_table,
     sum_at_winners,
 )
 
 _TILE = 1024
+# Tables share launches at the price of a copy of their gradients, so only small ones do, and not all at once.
+_SHARING_ELEMENTS, _MOST_SHARING = 2**19, 64
+
+
+class _Update(NamedTuple):
+    rule: str
+    table: Tensor
+    rows: Tensor
+    values: Tensor
+    moments: list[Tensor]
+    step: Tensor
+    roundings: Tensor | None
+    settings_on: Callable[[torch.device], Tensor]
+
+    def tensors(self) -> tuple:
+        """Step, table, means, squares and roundings; None for those that it lacks."""
+        return self.step, self.table, *(None, None, *self.moments)[-2:], self.roundings
 
 
 @triton.jit
@@ -85,6 +113,7 @@ def _update(
     means: tl.tensor,
     squares: tl.tensor,
     roundings: tl.tensor,
+    directory: tl.tensor,
     count: tl.int64,
     table_rows: tl.int64,
     RULE: tl.constexpr,
@@ -97,7 +126,15 @@ def _update(
     STRIDE2: tl.constexpr,
 ) -> None:
     dtype: tl.constexpr = sums.dtype.element_ty
-    at, row, valid = block_entries(rows, count, table_rows, BLOCK)
+    at, row, valid, which, _ = block_entries(rows, directory, count, table_rows, BLOCK)
+    owner, table = of_table(owner, directory, which, OWNER), of_table(table, directory, which, TABLE)
+    reach, rate = of_table(reach, directory, which, REACH), of_table(rate, directory, which, RATE)
+    if means is not None:
+        means = of_table(means, directory, which, MEANS)
+    if squares is not None:
+        squares = of_table(squares, directory, which, SQUARES)
+    if roundings is not None:
+        roundings = of_table(roundings, directory, which, ROUNDINGS)
     won = valid & (tl.load(owner + row, valid, -1) == at) & (tl.load(reach) > (row == 0).to(tl.int32))
     lr, eps = tl.load(rate).to(dtype), tl.load(settings + EPS).to(dtype)
     shrink = (1 - tl.load(settings + LR) * tl.load(settings + DECOUPLED_DECAY)).to(dtype)
@@ -149,28 +186,45 @@ def _update(
 def summed(table: Tensor, rows: Tensor, values: Tensor) -> Tensor:
     if not values.numel():
         return values
-    rows, sums, scratch = sum_at_winners(table, rows, values, None, None)
+    rows, sums, scratch = sum_at_winners(table, [(rows, values)])
     won = scratch.owner.index_select(0, rows) == torch.arange(len(rows), device=rows.device)
     return torch.where(won[:, None], sums, 0)
 
 
-def update(
-    rule: str,
-    table: Tensor,
-    rows: Tensor,
-    values: Tensor,
-    moments: list[Tensor],
-    step: Tensor,
-    roundings: Tensor | None,
-    settings_on: Callable[[torch.device], Tensor],
-) -> None:
-    if not values.numel():
+def update(*arguments: Any) -> None:
+    _apply([_Update(*arguments)])
+
+
+def update_all(updates: list[tuple]) -> None:
+    """`update` for each tuple of arguments. Tables that differ only in length share launches."""
+    groups: dict[tuple, list[_Update]] = {}
+    views: Counter[int] = Counter()
+    for each in map(_Update._make, updates):
+        table, values = each.table, each.values
+        aligned = all(tensor is None or tensor.data_ptr() % 16 == 0 for tensor in each.tensors())
+        if aligned and 0 < values.numel() <= _SHARING_ELEMENTS:
+            storage = table.untyped_storage().data_ptr()
+            views[storage] += 1  # views of one storage share their scratch, so they take turns
+            form = table.device, table.dtype, table.stride(), values.shape, values.dtype
+            groups.setdefault((each.rule, each.settings_on, views[storage], *form), []).append(each)
+        else:
+            _apply([each])
+    for group in groups.values():
+        for first in range(0, len(group), _MOST_SHARING):
+            _apply(group[first : first + _MOST_SHARING])
+
+
+def _apply(group: list[_Update]) -> None:
+    first = group[0]
+    step, table, *state = first.tensors()
+    if not first.values.numel():
         step.add_(1)
         return
-    settings = settings_on(table.device)
-    rows, sums, scratch = sum_at_winners(table, rows, values, step, settings)
-    count, width = sums.shape
-    means, squares = (None, None, *moments)[-2:]
+    settings = first.settings_on(table.device)
+    directory = directory_of([each.tensors() for each in group]) if len(group) > 1 else None
+    gradients = [(each.rows, each.values) for each in group]
+    rows, sums, scratch = sum_at_winners(table, gradients, step, settings, directory)
+    count, width = len(first.rows), sums.shape[1]
     layout: tuple[int, ...]
     if table.is_contiguous():
         layout = (width, width, 0, 1)
@@ -179,5 +233,6 @@ def update(
     else:
         layout = (width, table.stride(0), 0, table.stride(-1))
     block, columns = entry_tile(width, _TILE)
-    tensors = (rows, sums, *scratch, settings, table, means, squares, roundings)
-    _update(cdiv(count, block), *tensors, count, table.shape[0], rule, width, block, columns, *layout)
+    tensors = (rows, sums, *scratch, settings, table, *state, directory)
+    programs = cdiv(count, block) * len(group)
+    _update(programs, *tensors, count, table.shape[0], first.rule, width, block, columns, *layout)

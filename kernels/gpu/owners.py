@@ -6,8 +6,12 @@ Two launches, so that the second sees all that the first wrote:
     merge    the others add theirs to the winner's
 
 `owner` is only read where this step wrote it, so it is never cleared.
+
+A launch can serve several like tables with `count` entries each, one table's after another's. It is given
+the first table's tensors, and finds the others' in a `directory`.
 """
 
+import functools
 import weakref
 from typing import NamedTuple
 
@@ -17,6 +21,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastfm.common.checks import sum_dtype
+from fastfm.common.device_cache import in_use, upload
 from fastfm.common.options import StepSettings
 from fastfm.gradients.listing import sum_into_first
 from fastfm.kernels.gpu.duplicates import combine_duplicates
@@ -28,6 +33,8 @@ _ROUNDS = 3
 LR, SIGN, COUPLED_DECAY, DECOUPLED_DECAY, EPS, LR_DECAY, BETA1, BETA2, L1, L2 = (
     tl.constexpr(at) for at in range(len(StepSettings.__annotations__))
 )
+# The columns of `directory`, an int64 [tables, 9]: a table's number of rows, and then addresses.
+_LENGTH, OWNER, REACH, RATE, STEP, TABLE, MEANS, SQUARES, ROUNDINGS = (tl.constexpr(at) for at in range(9))
 
 
 class _Scratch(NamedTuple):
@@ -42,13 +49,32 @@ _scratch: weakref.WeakKeyDictionary[torch.UntypedStorage, _Scratch] = weakref.We
 
 
 @triton.jit
-def block_entries(rows: tl.tensor, count: tl.tensor, table_rows: tl.tensor, BLOCK: tl.constexpr) -> tuple:
-    """This block's positions, their rows, and which of them lie in the table; each `[BLOCK, 1]`."""
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    row = tl.load(rows + at, at < count, -1)
+def block_entries(
+    rows: tl.tensor, directory: tl.tensor, count: tl.tensor, table_rows: tl.tensor, BLOCK: tl.constexpr
+) -> tuple:
+    """This block's positions, their rows, and which lie in the table, each `[BLOCK, 1]`.
+
+    Then its table's number, and whether it is that table's first block.
+    """
+    which, block = 0, tl.program_id(0)
+    if directory is not None:
+        blocks = tl.cdiv(count, BLOCK).to(tl.int32)
+        which, block = block // blocks, block % blocks
+        table_rows = tl.load(directory + which * (ROUNDINGS + 1) + _LENGTH).to(table_rows.dtype)
+    within = block.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    at = within + count * which
+    row = tl.load(rows + at, within < count, -1)
     valid = (row >= 0) & (row < table_rows)
-    tl.device_assert(valid | (at >= count), "fastfm: a sparse gradient names a row outside its table")
-    return at, tl.where(valid, row, 0), valid
+    tl.device_assert(valid | (within >= count), "fastfm: a sparse gradient names a row outside its table")
+    return at, tl.where(valid, row, 0), valid, which, block == 0
+
+
+@triton.jit
+def of_table(first: tl.tensor, directory: tl.tensor, which: tl.tensor, COLUMN: tl.constexpr) -> tl.tensor:
+    """What table `which` has in place of the `first` table's tensor."""
+    if directory is not None:
+        first = tl.multiple_of(tl.load(directory + which * (ROUNDINGS + 1) + COLUMN).to(first.dtype), 16)
+    return first
 
 
 @Kernel
@@ -59,6 +85,7 @@ def _claim(
     marks: tl.tensor,
     owner: tl.tensor,
     reach: tl.tensor,
+    directory: tl.tensor,
     count: tl.int64,
     table_rows: tl.int64,
     WIDTH: tl.constexpr,
@@ -66,7 +93,7 @@ def _claim(
     COLUMNS: tl.constexpr,
     ROUNDS: tl.constexpr,
 ) -> None:
-    at, row, valid = block_entries(rows, count, table_rows, BLOCK)
+    at, row, valid, which, leads = block_entries(rows, directory, count, table_rows, BLOCK)
     kept, level = valid, 0
     for start in range(0, WIDTH, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
@@ -76,9 +103,9 @@ def _claim(
         level = tl.maximum(level, tl.max(tl.where(inside & ~blank, tl.where(row == 0, 2, 1), 0)))
         grad, kept = combine_duplicates(row, grad, valid, ROUNDS)
         tl.store(sums + at * WIDTH + column, grad, inside & kept)
-    tl.store(owner + row, at.to(tl.int32), kept)
+    tl.store(of_table(owner, directory, which, OWNER) + row, at.to(tl.int32), kept)
     tl.store(marks + at, (2 * level + kept.to(tl.int32)).to(tl.int8), valid)
-    tl.store(reach, 0, tl.program_id(0) == 0)
+    tl.store(of_table(reach, directory, which, REACH), 0, leads)
 
 
 @Kernel
@@ -91,28 +118,31 @@ def _merge(
     rate: tl.tensor,
     step: tl.tensor,
     settings: tl.tensor,
+    directory: tl.tensor,
     count: tl.int64,
     table_rows: tl.int64,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    at, row, valid = block_entries(rows, count, table_rows, BLOCK)
+    at, row, valid, which, leads = block_entries(rows, directory, count, table_rows, BLOCK)
     mark = tl.load(marks + at, valid, 0).to(tl.int32)
     kept = (mark & 1) != 0
-    winner = tl.load(owner + row, kept, 0).to(tl.int64)
+    winner = tl.load(of_table(owner, directory, which, OWNER) + row, kept, 0).to(tl.int64)
     for start in range(0, WIDTH, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
         lost = kept & (winner != at) & (column < WIDTH)
         grad = tl.load(sums + at * WIDTH + column, lost, 0.0)
         tl.atomic_add(sums + winner * WIDTH + column, grad, lost, sem="relaxed")
     if step is not None:
-        tl.atomic_max(reach, tl.max(mark) >> 1, sem="relaxed")
-        if tl.program_id(0) == 0:
-            steps = (tl.atomic_add(step, 1.0, sem="relaxed") + 1).to(tl.float64)
+        tl.atomic_max(of_table(reach, directory, which, REACH), tl.max(mark) >> 1, sem="relaxed")
+        if leads:
+            steps = (tl.atomic_add(of_table(step, directory, which, STEP), 1.0, sem="relaxed") + 1).to(
+                tl.float64
+            )
             lr = tl.load(settings + LR) / (1 + (steps - 1) * tl.load(settings + LR_DECAY))
             first, second = _power(tl.load(settings + BETA1), steps), _power(tl.load(settings + BETA2), steps)
-            tl.store(rate, lr * tl.sqrt(1 - second) / (1 - first))
+            tl.store(of_table(rate, directory, which, RATE), lr * tl.sqrt(1 - second) / (1 - first))
 
 
 @triton.jit
@@ -125,23 +155,43 @@ def entry_tile(width: int, elements: int) -> tuple[int, int]:
     return min(elements // columns, _MAX_ENTRIES), columns
 
 
+def directory_of(tables: list[tuple]) -> Tensor:
+    """From each table's tensors for the columns from `STEP` on, which may be None but for `TABLE`."""
+    lines = []
+    for step, table, *state in tables:
+        tensors = (*_scratch_of(table), step, table, *state)
+        lines.append((len(table), *(0 if each is None else each.data_ptr() for each in tensors)))
+    return in_use(_uploaded(tuple(lines), tables[0][1].device))
+
+
+_uploaded = functools.lru_cache(maxsize=256)(upload)
+
+
 def sum_at_winners(
-    table: Tensor, rows: Tensor, values: Tensor, step: Tensor | None, settings: Tensor | None
+    table: Tensor,
+    gradients: list[tuple[Tensor, Tensor]],
+    step: Tensor | None = None,
+    settings: Tensor | None = None,
+    directory: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, _Scratch]:
-    """The rows, and `[n, width]` sums that hold each row's total at its winner. Advances `step`."""
-    count, table_rows, dtype = rows.shape[0], table.shape[0], sum_dtype(table.dtype)
+    """The rows, and `[n, width]` sums that hold each row's total at its winner. Advances `step`.
+
+    `gradients` has the rows and values of `table`, or of each table in `directory`.
+    """
+    count, table_rows, dtype = gradients[0][0].shape[0], table.shape[0], sum_dtype(table.dtype)
     if count >= 2**31:
         raise ValueError(f"a sparse gradient must have under 2^31 entries, got {count}: split the batch")
-    width = values.numel() // count
     if torch.are_deterministic_algorithms_enabled():  # all but one entry of a row then add zero
-        values = sum_into_first(rows, values.to(dtype))
-    rows, values = rows.contiguous(), values.contiguous()
-    sums, marks = values.new_empty((count, width), dtype=dtype), rows.new_empty(count, dtype=torch.int8)
+        gradients = [(rows, sum_into_first(rows, values.to(dtype))) for rows, values in gradients]
+    rows, values = gradients[0] if directory is None else map(torch.cat, zip(*gradients, strict=True))
+    rows, values, total = rows.contiguous(), values.contiguous(), count * len(gradients)
+    width = values.numel() // total
+    sums, marks = values.new_empty((total, width), dtype=dtype), rows.new_empty(total, dtype=torch.int8)
     owner, reach, rate = scratch = _scratch_of(table)
     block, columns = entry_tile(width, _TILE)
-    programs, sizes = cdiv(count, block), (count, table_rows, width, block, columns)
-    _claim(programs, rows, values, sums, marks, owner, reach, *sizes, _ROUNDS)
-    _merge(programs, rows, sums, marks, owner, reach, rate, step, settings, *sizes)
+    programs, sizes = cdiv(count, block) * len(gradients), (count, table_rows, width, block, columns)
+    _claim(programs, rows, values, sums, marks, owner, reach, directory, *sizes, _ROUNDS)
+    _merge(programs, rows, sums, marks, owner, reach, rate, step, settings, directory, *sizes)
     return rows, sums, scratch
 
 

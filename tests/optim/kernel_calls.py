@@ -25,3 +25,16 @@ def launch_optimizer_kernels(device="cpu", entries=4096 * 39, table_rows=1000):
         moment = torch.ones(table_rows, device=device) if rule == "rowwise" else torch.ones_like(table)
         roundings = rows.new_zeros(()) if dtype == torch.bfloat16 else None
         optim.update(rule, table, rows, values, [moment] * count, step, roundings, lambda device: settings)
+
+    def settings_on(device):
+        return settings
+
+    # Tables that share their launches.
+    tables = [torch.zeros(table_rows, 16, device=device) for _ in range(2)]
+    values = tables[0].new_zeros(64, 16)
+    optim._apply(
+        [
+            optim._Update("adam", each, rows[:64], values, [each + 1] * 2, step, None, settings_on)
+            for each in tables
+        ]
+    )
