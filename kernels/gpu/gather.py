@@ -68,10 +68,13 @@ def weighted_row(
 
 
 @triton.jit
-def load_index(at: tl.tensor, mask: tl.tensor, other: tl.constexpr, S: tl.constexpr) -> tl.tensor:
-    """A flat `tl.load`: Triton repeats a `[N, 1]` load for each element of a vector."""
+def load_index(
+    numbers: tl.tensor, at: tl.tensor, mask: tl.tensor, other: tl.constexpr, S: tl.constexpr
+) -> tl.tensor:
+    """`numbers[at]`, loaded flat: Triton repeats a `[N, 1]` load for each element of a vector."""
+    at = tl.cast(at, tl.int64)
     if S.dim > 1 and len(at.shape) > 1 and at.shape[-1] == 1 and at.numel == max(at.shape[0], at.shape[1]):
-        flat = tl.load(at.reshape(at.numel), mask.broadcast_to(at.shape).reshape(at.numel), other)
+        flat = tl.load(numbers + at.reshape(at.numel), mask.broadcast_to(at.shape).reshape(at.numel), other)
         if len(at.shape) == 2:
             loaded = flat[:, None]
         elif at.shape[0] == 1:
@@ -79,7 +82,7 @@ def load_index(at: tl.tensor, mask: tl.tensor, other: tl.constexpr, S: tl.conste
         else:
             loaded = flat[:, None, None]
     else:
-        loaded = tl.load(at, mask, other)
+        loaded = tl.load(numbers + at, mask, other)
     return loaded
 
 
@@ -90,12 +93,11 @@ def find_row(x: Source, entry: tl.tensor, field: tl.tensor, known: tl.tensor, li
     An id that strays into another field's rows is harmless here, and `check_ids` reports it.
     """
     S: tl.constexpr = x.spec
-    about = x.fields + field
-    row, present = load_index(x.ids + entry, live, 0, S).to(tl.int64), live
+    row, present = load_index(x.ids, entry, live, 0, S).to(tl.int64), live
     if S.has_padding:
-        present &= row != tl.load(about + PADDING * S.fields, known, 0)
+        present &= row != tl.load(x.fields + field + PADDING * S.fields, known, 0)
     if S.has_offsets:
-        row += load_index(about + OFFSET * S.fields, known, 0, S)
+        row += load_index(x.fields + OFFSET * S.fields, field, known, 0, S)
     return row, present & _is_below(row, x, field, known, S.rows is None)
 
 

@@ -92,7 +92,7 @@ def find_hot_rows(
 def find_copy(hot: tl.tensor, row: tl.tensor, field: tl.tensor, present: tl.tensor, S: tl.constexpr) -> tuple:
     """Which row of `copies` this program adds to in place of `row`, and whether there is one."""
     listed = load_index(
-        hot + field * (_BUCKETS + _SLOTS) + (row.to(tl.int32) & (_BUCKETS - 1)), present, -1, S
+        hot, field * (_BUCKETS + _SLOTS) + (row.to(tl.int32) & (_BUCKETS - 1)), present, -1, S
     )
     # Hashed, since the programs that share a field may be any number apart.
     copy = (tl.program_id(0).to(tl.uint32) * 0x61C88647 // (2**32 // COPIES)).to(tl.int32)

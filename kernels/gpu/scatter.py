@@ -173,11 +173,15 @@ def add_entry(
             present &= row != tl.load(x.fields + field + FROZEN * S.fields, known, 0)
         if ROUNDS > 0:
             grad, present = combine_duplicates(row, grad, present, ROUNDS)
-        at, wanted = _locate_row(sink, row, field, known, present, partner, S.partners, S.dim, S.by_partner)
+        place, wanted = _locate_row(sink, row, field, known, present, partner, S.partners, S.by_partner)
+        at = sink.rows
         if sink.hot is not None:
             copy, is_hot = find_copy(sink.hot, row, field, present, S)
-            at = tl.where(is_hot, sink.copies + (copy * S.partners + partner) * S.dim, at)
-        at, grad = tl.broadcast(at + d, grad)
+            place = tl.where(is_hot, copy * S.partners + partner, place)
+            # As integers, since AMD's compiler cannot choose between pointers. Both are whole allocations.
+            at = tl.where(is_hot, sink.copies.to(tl.int64), at.to(tl.int64)).to(at.dtype)
+            at = tl.multiple_of(at, (16,) * max(len(at.shape), 1))
+        at, grad = tl.broadcast(at + place * S.dim + d, grad)
         tl.atomic_add(at, grad, wanted & inside, sem="relaxed")
 
 
@@ -190,10 +194,9 @@ def _locate_row(
     present: tl.tensor,
     partner: tl.tensor,
     PARTNERS: tl.constexpr,
-    DIM: tl.constexpr,
     BY_PARTNER: tl.constexpr,
 ) -> tuple:
-    """Where a row's gradient begins, and whether it is `present` in a table that wants one."""
+    """A row's place in `sink.rows` as `[rows, D]`, and whether it is `present` in a table that wants one."""
     if sink.starts is not None:
         if BY_PARTNER:
             start = tl.load(sink.starts + partner, partner < PARTNERS, -1)
@@ -202,7 +205,7 @@ def _locate_row(
         row, present = row + start, present & (start >= 0)
     if not BY_PARTNER:
         row = row * PARTNERS + partner
-    return sink.rows + row * DIM, present
+    return row, present
 
 
 @Kernel
@@ -220,6 +223,6 @@ def _add_copies(
             inside = place < WIDTH
             total = tl.sum(tl.load(sink.copies + copy * WIDTH + place[None, :], inside[None, :], 0.0), 0)
             at, wanted = _locate_row(
-                sink, row, field, field < FIELDS, inside, place // DIM, PARTNERS, DIM, BY_PARTNER
+                sink, row, field, field < FIELDS, inside, place // DIM, PARTNERS, BY_PARTNER
             )
-            tl.atomic_add(at + place % DIM, total, wanted, sem="relaxed")
+            tl.atomic_add(sink.rows + at * DIM + place % DIM, total, wanted, sem="relaxed")
