@@ -44,6 +44,6 @@ def assert_moves_rows_as_vectors(built):
         # Atomics are relaxed. Hopper's warp-group products need a fence after writes to shared memory.
         assert "MEMBAR" not in memory or kernel in ("cin._contract", "cin._weight_backward"), each
         if each["case"] in ("fm-criteo", "dense-criteo", "dot-criteo", "ffm-criteo", "hofm-criteo"):
-            assert memory.get("LDG.E.128"), each
+            assert memory.get("LDG.E.128") or kernel == "hot_rows._find", each  # which reads only ids
             if kernel.endswith(("_backward", "_scatter")):
                 assert memory.get("REDG.E.ADD.F32x4"), each
