@@ -179,7 +179,7 @@ def add_entry(
             copy, is_hot = find_copy(sink.hot, row, field, present, S)
             place = tl.where(is_hot, copy * S.partners + partner, place)
             # As integers, since AMD's compiler cannot choose between pointers. Both are whole allocations.
-            at = tl.where(is_hot, sink.copies.to(tl.int64), at.to(tl.int64)).to(at.dtype)
+            at = tl.where(is_hot, tl.cast(sink.copies, tl.int64), at.to(tl.int64)).to(at.dtype)
             at = tl.multiple_of(at, (16,) * max(len(at.shape), 1))
         at, grad = tl.broadcast(at + place * S.dim + d, grad)
         tl.atomic_add(at, grad, wanted & inside, sem="relaxed")
