@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fastfm.common.checks import sum_dtype
 from fastfm.common.pieces import pieces
+from fastfm.kernels.cpu.bags import pool_bags
 from fastfm.kernels.cpu.gather import open_reader, read_sample, row_of
 from fastfm.kernels.cpu.launch import Kernel
 from fastfm.kernels.cpu.sending import ENTRY_WORK, Sender
@@ -39,6 +40,8 @@ def forward(outputs: list[Tensor], x: Embeddings, options: tuple = ()) -> None:
     (batch, fields, *row), real = out.shape, sum_dtype(out.dtype)
     entries = x.ids.numel() // batch + fields if isinstance(x, Lookup) and x.layout.has_bags else fields
     source, work = source_of(x, real), entries * (math.prod(row) + ENTRY_WORK)
+    if isinstance(x, Lookup) and x.offsets is not None:
+        return pool_bags(parts_for(batch * work), real, out=out, x=source)
     # Half precision passes through reals, a piece at a time.
     for each in [slice(0, batch)] if out.dtype is real else pieces(batch, work, out.device):
         count, piece = each.stop - each.start, some_samples(out, each)

@@ -32,12 +32,13 @@ def forward_kernel(
         read_sample(reader, sample)
         result = zero
         for d in range(0, dim, LANES):
-            pairs, peak, rest = zero, zero, zero
+            pairs, peak, rest, size = zero, zero, zero, zero
             if address_of(sums):
                 for f in range(x.shape.fields):
                     row = load(row_of(reader, f) + d, dim - d)
                     pairs = fma(peak + rest, row, pairs)
-                    is_peak = magnitude(row) > magnitude(peak)
+                    is_peak = magnitude(row) > size
+                    size = where(size > magnitude(row), size, magnitude(row))  # faster than through `peak`
                     peak, rest = where(is_peak, row, peak), rest + where(is_peak, peak, row)
                 store(sums + 2 * sample * dim + d, peak, dim - d)
                 store(sums + (2 * sample + 1) * dim + d, rest, dim - d)

@@ -32,13 +32,45 @@ from fastfm.lookups.layout import NO_PADDING, NO_ROW
 _BYTES_AHEAD = 4096  # of rows that are on their way from memory
 
 
+class Ring(NamedTuple):
+    """The addresses of rows for the next few samples, which memory has been asked for already."""
+
+    ahead: int  # samples, a power of two
+    length: int  # of one sample's, in whole vectors
+    addresses: Integers
+    samples: Integers  # one more than the sample that each slot holds
+
+
+@inlined
+def new_ring(thread: Thread, x: Source) -> Ring:
+    ahead, length = 1, round_up(x.shape.fields, LANES)
+    while ahead * max(x.shape.columns, 1) * max(x.shape.row_bytes, 64) < _BYTES_AHEAD:
+        ahead *= 2
+    addresses = new_integers(thread, ahead * (length + 1))
+    return Ring(ahead, length, addresses, addresses + ahead * length)
+
+
+@inlined
+def take_from(ring: Ring, sample: int, addresses: Integers) -> bool:
+    slot = sample & (ring.ahead - 1)
+    for at in range(0, ring.length, LANES):
+        store(addresses + at, load(ring.addresses + slot * ring.length + at))
+    return ring.samples[slot] == sample + 1
+
+
+@inlined
+def slot_for(ring: Ring, sample: int) -> Integers:
+    slot = sample & (ring.ahead - 1)
+    ring.samples[slot] = sample + 1
+    return ring.addresses + slot * ring.length
+
+
 class Reader(NamedTuple):
     x: Source
     width: int  # of a row
     pitch: int  # of the copies
-    ahead: int  # samples
     rows: Integers  # addresses; those past the last field, up to a whole vector of them, name zeros
-    later: Integers  # those of a later sample
+    coming: Ring  # those of later samples
     zero: Any  # a real
     zeros: Reals
     copies: Reals
@@ -60,19 +92,12 @@ def open_reader(thread: Thread, x: Source) -> Reader:
     shape = x.shape
     width = shape.partners * shape.dim
     pitch, count = round_up(width, LANES), round_up(shape.fields, LANES)
-    rows = new_integers(thread, 2 * count)
+    rows = new_integers(thread, count)
     spare = new_reals(thread, LANES + pitch * (1 if _is_read_in_place(x) else 1 + shape.fields))
     zeros = spare + LANES
     for f in range(count):
         rows[f] = address_of(zeros)
-    return Reader(
-        x, width, pitch, samples_ahead(x), rows, rows + count, thread.zero, zeros, zeros + pitch, spare
-    )
-
-
-@inlined
-def samples_ahead(x: Source) -> int:
-    return _BYTES_AHEAD // max(x.shape.columns * max(x.shape.row_bytes, 64), 1) + 1
+    return Reader(x, width, pitch, rows, new_ring(thread, x), thread.zero, zeros, zeros + pitch, spare)
 
 
 @inlined
@@ -89,7 +114,7 @@ def bag_of(x: Source, sample: int, f: int) -> tuple[int, int]:
 
 
 @inlined
-def _checked(ids: Any, offsets: Any, sizes: Any, paddings: Any) -> Any:
+def checked_rows(ids: Any, offsets: Any, sizes: Any, paddings: Any) -> Any:
     """Table rows, or NO_ROW for padding, of vectors or scalars. This is where every id is checked."""
     present = (ids != paddings) | (paddings == NO_PADDING)
     if any_lane(present & ((ids < 0) | (ids >= sizes))):
@@ -101,14 +126,14 @@ def _checked(ids: Any, offsets: Any, sizes: Any, paddings: Any) -> Any:
 def rows_of_fields(x: Source, sample: int, f: int) -> Any:
     """A vector of rows for the fields from f on, which are no bags."""
     about, ids = fields_of(x), load(x.ids + sample * x.shape.fields + f, x.shape.fields - f)
-    return _checked(ids, load(about.offset + f), load(about.size + f), load(about.padding + f))
+    return checked_rows(ids, load(about.offset + f), load(about.size + f), load(about.padding + f))
 
 
 @inlined
 def row_of_entry(x: Source, entry: int, f: int) -> int:
     """The same for one id of field f."""
     about = fields_of(x)
-    return _checked(x.ids[entry], about.offset[f], about.size[f], about.padding[f])
+    return checked_rows(x.ids[entry], about.offset[f], about.size[f], about.padding[f])
 
 
 @inlined
@@ -156,10 +181,13 @@ def read_fields(reader: Reader, sample: int, first: int, step: int) -> None:
     """Fill `reader.rows[first::step]` at least, and ask memory for the same rows of a later sample."""
     x = reader.x
     if _has_plain_rows(x):
-        if x.shape.is_lookup and sample + reader.ahead < x.batch:
-            _find_addresses(reader, sample + reader.ahead, reader.later)
-            prefetch_rows(reader.later, first, x.shape.fields, step, x.shape.reach)
-        _find_addresses(reader, sample, reader.rows)
+        if not take_from(reader.coming, sample, reader.rows):
+            _find_addresses(reader, sample, reader.rows)
+        later = sample + reader.coming.ahead
+        if later < x.batch:
+            addresses = slot_for(reader.coming, later)
+            _find_addresses(reader, later, addresses)
+            prefetch_rows(addresses, first, x.shape.fields, step, x.shape.reach)
     if not _is_read_in_place(x):
         _copy_rows(reader, sample, first, step)
 
@@ -178,12 +206,12 @@ def row_of(reader: Reader, f: int) -> Reals:
 @outlined
 def _copy_rows(reader: Reader, sample: int, first_field: int, step: int) -> None:
     never_inline()
-    x, size = reader.x, _stored_size(reader)
+    x, size, ahead = reader.x, _stored_size(reader), reader.coming.ahead * reader.x.shape.columns
     for f in range(first_field, x.shape.fields, step):
         copy = reader.copies + f * reader.pitch
         if not _has_plain_rows(x):
             first, stop = bag_of(x, sample, f)
-            sum_rows(reader, copy, sample, f, first, stop, share_of(x, first, stop, f), x.values)
+            sum_rows(reader, copy, sample, f, first, stop, share_of(x, first, stop, f), x.values, ahead)
         elif reader.rows[f] == address_of(reader.zeros):
             continue
         else:
@@ -212,30 +240,58 @@ def _stored_size(reader: Reader) -> int:
 
 @inlined
 def sum_rows(
-    reader: Reader, copy: Reals, sample: int, f: int, first: int, stop: int, share: float, values: Reals
+    reader: Reader,
+    copy: Reals,
+    sample: int,
+    f: int,
+    first: int,
+    stop: int,
+    share: float,
+    values: Reals,
+    ahead: int,
 ) -> None:
-    """Into `copy`: `share` times the sum of some entries' rows, each times its value if there are any."""
+    """Into `copy`: `share` times the sum of some entries' rows, each times its value if there are any.
+
+    Memory is asked for the rows of the entries so far `ahead`.
+    """
     x, shape, about, size = reader.x, reader.x.shape, fields_of(reader.x), _stored_size(reader)
     partners, dim = (1, reader.width) if shape.row_bytes else (shape.partners, shape.dim)
-    ahead = stop - first if address_of(x.offsets) else reader.ahead * shape.columns
-    origin = x.data + about.address[f] + about.offset[f] * about.row_stride[f]
-    for entry in range(first + ahead, min(stop + ahead, x.entries)):
-        prefetch_row(origin + x.ids[entry] * about.row_stride[f], shape.reach)
     for partner in range(partners):
         place = partner if shape.by_partner else f
         row_stride, d_stride = about.row_stride[place], about.d_stride[place]
         for d in range(0, dim, LANES):
             origin = x.data + about.address[place] + partner * about.partner_stride[place] + d * d_stride
-            total, count = splat(reader.zero), min(dim - d, LANES)
-            for entry in range(first, stop):
-                row = row_of_entry(x, entry, f) if shape.is_lookup else sample
-                if row != NO_ROW:
-                    at = origin + row * row_stride
-                    if d_stride != size:
-                        at = _bring_together(address_of(reader.spare), at, d_stride, size, count)
-                    numbers = load_stored(at, count, shape.storage, copy)
-                    total = fma(numbers, values[entry], total) if address_of(values) else total + numbers
-            store(copy + partner * dim + d, total * share, count)
+            walk = f, first, stop, values, ahead, origin, row_stride, min(dim - d, LANES)
+            if not shape.is_lookup:
+                total = _load_row(
+                    reader, origin + sample * row_stride, walk[7], shape.storage, d_stride, size
+                )
+            elif shape.storage == REAL and d_stride == size:  # the usual case gets a loop of its own
+                total = _sum_entries(reader, walk, REAL, 0, 0)
+            else:
+                total = _sum_entries(reader, walk, shape.storage, d_stride, size)
+            store(copy + partner * dim + d, total * share, dim - d)
+
+
+@inlined
+def _sum_entries(reader: Reader, walk: tuple, storage: int, d_stride: int, size: int) -> Any:
+    f, first, stop, values, ahead, origin, row_stride, count = walk
+    x, about, total = reader.x, fields_of(reader.x), splat(reader.zero)
+    offset, ids, padding = about.offset[f], about.size[f], about.padding[f]
+    for entry in range(first, stop):
+        prefetch(origin + (x.ids[min(entry + ahead, x.entries - 1)] + offset) * row_stride)
+        row = checked_rows(x.ids[entry], offset, ids, padding)
+        if row != NO_ROW:
+            numbers = _load_row(reader, origin + row * row_stride, count, storage, d_stride, size)
+            total = fma(numbers, values[entry], total) if address_of(values) else total + numbers
+    return total
+
+
+@inlined
+def _load_row(reader: Reader, address: int, count: int, storage: int, d_stride: int, size: int) -> Any:
+    if d_stride != size:
+        address = _bring_together(address_of(reader.spare), address, d_stride, size, count)
+    return load_stored(address, count, storage, reader.zeros)
 
 
 @outlined

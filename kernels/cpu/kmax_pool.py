@@ -18,7 +18,7 @@ from fastfm.kernels.cpu.selection import (
     unselect,
 )
 from fastfm.kernels.cpu.threads import parts_for
-from fastfm.kernels.cpu.vectors import LANES, address_of, pointer_to
+from fastfm.kernels.cpu.vectors import LANES, address_of, pointer_to, prefetch
 from fastfm.kernels.cpu.workspace import Output, Positions, Reals, Thread, new_integers, new_reals, own_share
 
 
@@ -87,6 +87,8 @@ def _put_back(
         for at in range(length * inner):
             columns[at] = thread.zero
         for d in range(0, inner, LANES):
+            for position in range(length):
+                prefetch(address_of(columns + (length + position) * inner + d))
             at, lanes = row * k * inner + d, min(inner - d, LANES)
             unselect(
                 columns + d, inner, lanes, grad + at, result + at, positions + at, inner, k, activation, spare

@@ -8,14 +8,24 @@ from torch import Tensor
 from fastfm.common.checks import sum_dtype
 from fastfm.common.options import PairwiseOptions
 from fastfm.kernels.cpu.compiling import inlined, outlined
-from fastfm.kernels.cpu.gather import Reader, first_order, open_reader, read_sample
+from fastfm.kernels.cpu.gather import Reader, first_order, open_reader, prefetch_row, read_sample
 from fastfm.kernels.cpu.launch import Kernel, Packed, pack
 from fastfm.kernels.cpu.scatter import Sink
 from fastfm.kernels.cpu.sending import Sender, send_first_order
 from fastfm.kernels.cpu.source import Source, source_of
 from fastfm.kernels.cpu.threads import parts_for
 from fastfm.kernels.cpu.tiles import TILE, add_products, new_tile, store_tile, transpose
-from fastfm.kernels.cpu.vectors import LANES, address_of, fma, load, pointer_to, splat, store, sum_lanes
+from fastfm.kernels.cpu.vectors import (
+    LANES,
+    address_of,
+    bytes_in,
+    fma,
+    load,
+    pointer_to,
+    splat,
+    store,
+    sum_lanes,
+)
 from fastfm.kernels.cpu.workspace import (
     Integers,
     Output,
@@ -109,6 +119,8 @@ def _forward(
     first_sample, stop = own_share(thread, 0, x.batch)
     for sample in range(first_sample, stop):
         _read(work, sample)
+        if not address_of(weight):
+            prefetch_row(address_of(out + sample * pairs), min(pairs, 2048) * bytes_in(out))
         _list_dots(work, dots if address_of(weight) else out + sample * pairs)
         if address_of(weight):
             total = splat(thread.zero)
@@ -160,6 +172,7 @@ def _backward(
         _read(work, sample)
         if not address_of(weight):
             _spread(factors, pitch, triangle, grad + sample * pairs)
+            prefetch_row(address_of(grad + (sample + 1) * pairs), min(pairs, 2048) * bytes_in(grad))
         for i in range(0, size if address_of(sink.rows) or address_of(first_out) else 0, TILE):
             before, after = (0, min(i + TILE, size)), (i, size)
             across, down = (before, after) if triangle.lower else (after, before)

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 from fastfm.kernels.cpu.compiling import inlined, outlined
 from fastfm.kernels.cpu.gather import (
+    Ring,
     bag_of,
+    new_ring,
     open_reader,
     prefetch_rows,
     read_fields,
@@ -16,9 +18,10 @@ from fastfm.kernels.cpu.gather import (
     row_of,
     row_of_entry,
     rows_of_fields,
-    samples_ahead,
     share_of,
+    slot_for,
     sum_rows,
+    take_from,
 )
 from fastfm.kernels.cpu.launch import Kernel
 from fastfm.kernels.cpu.source import Source, fields_of
@@ -72,7 +75,7 @@ class Entries(NamedTuple):
     field_step: int
     fields: Integers
     targets: Integers  # the addresses of their rows in the sink
-    later: Integers  # those of a later sample
+    coming: Ring  # those of later samples
     weights: Reals
     nowhere: Reals  # a row for entries that get no gradient
 
@@ -85,15 +88,8 @@ def _has_one_entry_a_field(sink: Sink, x: Source) -> bool:
 
 @outlined
 def open_entries(thread: Thread, sink: Sink, x: Source) -> Entries:
-    fields, longest = x.shape.fields, x.shape.columns  # of a sample's entries
-    for sample in range(sink.first, sink.stop if address_of(x.offsets) else 0):
-        count = 0
-        for f in range(fields):
-            first, stop = bag_of(x, sample, f)
-            count += stop - first
-        longest = max(longest, count)
-    room = round_up(longest + 1, LANES)
-    numbers, weights = new_integers(thread, 3 * room), new_reals(thread, room + sink.width)
+    room = round_up(x.shape.columns + 1, LANES)
+    numbers, weights = new_integers(thread, 2 * room), new_reals(thread, room + sink.width)
     for at in range(room):
         numbers[at], weights[at] = at, 1
     # A dense gradient's rows go with their samples.
@@ -102,26 +98,26 @@ def open_entries(thread: Thread, sink: Sink, x: Source) -> Entries:
     listed = by_field if _has_one_entry_a_field(sink, x) else (0, 1)
     return Entries(
         samples[0], samples[1], listed[0], listed[1], by_field[0], by_field[1],
-        numbers, numbers + room, numbers + 2 * room, weights, weights + room,
+        numbers, numbers + room, new_ring(thread, x), weights, weights + room,
     )  # fmt: skip
 
 
 @inlined
-def _stacked(rows: Any, frozen: Any, starts: Any) -> Any:
+def stacked(rows: Any, frozen: Any, starts: Any) -> Any:
     """Table rows counted through the stacked tables, or NO_ROW for those that get no gradient."""
     return where((rows == NO_ROW) | (rows == frozen) | (starts == NO_ROW), NO_ROW, rows + starts)
 
 
 @inlined
 def _stacked_fields(x: Source, starts: Integers, sample: int, f: int) -> Any:
-    return _stacked(
+    return stacked(
         rows_of_fields(x, sample, f), load(fields_of(x).frozen + f), load(starts + f, x.shape.fields - f)
     )
 
 
 @inlined
 def _stacked_entry(x: Source, starts: Integers, entry: int, f: int) -> int:
-    return _stacked(row_of_entry(x, entry, f), fields_of(x).frozen[f], starts[f])
+    return stacked(row_of_entry(x, entry, f), fields_of(x).frozen[f], starts[f])
 
 
 @inlined
@@ -143,11 +139,13 @@ def list_entries(thread: Thread, sink: Sink, x: Source, entries: Entries, sample
     """Fill `entries` for a sample, return their `count`, and ask memory for rows to come."""
     if not _has_one_entry_a_field(sink, x):
         return _list_one_by_one(thread, sink, x, entries, sample)
-    fields, later = x.shape.fields, sample + samples_ahead(x)
-    if sink.adds and later < sink.stop:
-        _find_targets(sink, x, later, entries.later, entries.nowhere)
-        prefetch_rows(entries.later, entries.first, fields, entries.step, sink.reach)
-    _find_targets(sink, x, sample, entries.targets, entries.nowhere)
+    fields, later = x.shape.fields, sample + entries.coming.ahead
+    if not take_from(entries.coming, sample, entries.targets):
+        _find_targets(sink, x, sample, entries.targets, entries.nowhere)
+    if later < entries.stop_sample:
+        targets = slot_for(entries.coming, later)
+        _find_targets(sink, x, later, targets, entries.nowhere)
+        prefetch_rows(targets, entries.first, fields, entries.step, sink.reach)
     if sink.adds and address_of(x.values):
         for f in range(0, fields, LANES):
             store(entries.weights + f, load(x.values + sample * fields + f, fields - f))
@@ -165,15 +163,19 @@ def _list_one_by_one(thread: Thread, sink: Sink, x: Source, entries: Entries, sa
             row = (
                 sink.numbers[entry] if address_of(sink.numbers) else _stacked_entry(x, sink.starts, entry, f)
             )
-            # Sixteen neighbours go to one thread, since narrow rows share cache lines.
-            owner = (((row >> 4) * 0x9E3779B1) & 0xFFFFFFFF) * thread.parts >> 32
             entries.fields[count], entries.targets[count] = f, address_of(sink.rows + row * sink.width)
             entries.weights[count] = share * x.values[entry] if address_of(x.values) else share
-            count += (row != NO_ROW) & (
-                (sink.by_field != 0) | (owner == thread.part)
-            )  # with no branch to miss
+            count += (row != NO_ROW) & is_own(thread, sink, row)  # with no branch to miss
     prefetch_rows(entries.targets, 0, count, 1, sink.reach)
     return count
+
+
+@inlined
+def is_own(thread: Thread, sink: Sink, row: int) -> bool:
+    """Of a row in one of this thread's fields. Sixteen neighbours go together, as narrow rows share lines."""
+    return (sink.by_field != 0) | (
+        (((row >> 4) * 0x9E3779B1) & 0xFFFFFFFF) * thread.parts >> 32 == thread.part
+    )
 
 
 @inlined
@@ -234,7 +236,7 @@ def differentiate_values(thread: Thread, out: Output, x: Source, grad: Source, f
             share = share_of(x, first, stop, f)
             for entry in range(first, stop):
                 if row_of_entry(x, entry, f) != NO_ROW:
-                    sum_rows(reader, stored, sample, f, entry, entry + 1, share, pointer_to(0, stored))
+                    sum_rows(reader, stored, sample, f, entry, entry + 1, share, pointer_to(0, stored), 0)
                     total = splat(thread.zero)
                     for d in range(0, reader.width, LANES):
                         total = fma(load(stored + d), load(slopes + d, reader.width - d), total)

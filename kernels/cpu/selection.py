@@ -26,6 +26,7 @@ from fastfm.kernels.cpu.vectors import (
     bytes_in,
     convert,
     load,
+    prefetch,
     splat,
     store,
     where,
@@ -194,6 +195,7 @@ def select(
         _merge_chunks(plan, wires, column, step, lanes)
     else:
         for position in range(plan.length):
+            prefetch(address_of(column + (plan.length + position) * step))  # the columns that follow these
             _offer(wires, position, load(column + position * step, lanes), position)
         _run(wires, plan.merge, is_double)
     if plan.by_position:
@@ -208,6 +210,8 @@ def select(
             tie, key = _get(wires, outputs[slot], _KEY_BITS, is_double)
         else:
             key, tie = _get(wires, outputs[slot], _TIE_BITS, is_double)
+        prefetch(address_of(out + (plan.k + slot) * out_step))
+        prefetch(address_of(positions + (plan.k + slot) * out_step))
         store(out + slot * out_step, activate(_value(key, tie, out), plan.activation), lanes)
         if address_of(positions):
             store(positions + slot * out_step, _LAST - (tie >> 1), lanes)
@@ -237,5 +241,9 @@ def unselect(
                 before_activation(load(grad + at, lanes), load(result + at, lanes), activation),
             )
     for slot in range(k):
+        later = (k + slot) * grad_step
+        prefetch(address_of(grad + later))
+        prefetch(address_of(positions + later))
+        prefetch(address_of(result + later))
         for lane in range(lanes):
             column[positions[slot * grad_step + lane] * step + lane] = slopes[slot * slope_step + lane]

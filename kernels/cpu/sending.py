@@ -13,6 +13,7 @@ from torch import Tensor
 from fastfm.common.checks import sum_dtype
 from fastfm.common.pieces import pieces
 from fastfm.gradients.tables import TableGradients
+from fastfm.kernels.cpu.bags import scatter_bags
 from fastfm.kernels.cpu.launch import Packed, pack
 from fastfm.kernels.cpu.numbering import number_rows_
 from fastfm.kernels.cpu.scatter import Sink, differentiate_values, scatter_rows, stack_rows
@@ -115,9 +116,11 @@ class Sender:
             self.gradient.x.ids.numel() * len(grad) // self.batch if self.stack else len(grad) * self.fields
         )
         parts = parts_for(entries * (self.width + ENTRY_WORK))
-        scatter_rows(
-            parts, self.real, sink=self._sink(samples.start, samples.stop), x=self.source, grad=source
-        )
+        sink = self._sink(samples.start, samples.stop)
+        if self.stack and self.gradient.x.offsets is not None:  # whose gradient comes whole
+            scatter_bags(parts, self.real, sink=sink, x=self.source, grad=grad)
+        else:
+            scatter_rows(parts, self.real, sink=sink, x=self.source, grad=source)
         if self.stack and self.gradient.values_wanted:
             values = self.gradient.start_values(self.real)
             differentiate_values(

@@ -68,7 +68,7 @@ def test_every_half_precision_number_is_read_exactly(dtype):
 
 
 @pytest.mark.parametrize("kind", ["stacked", "shared-padding", "everything", "jagged"])
-@pytest.mark.parametrize("op", [op for op in OPS if op not in ("bilinear", "cin")])  # torch's own products
+@pytest.mark.parametrize("op", [op for op in OPS if op != "bilinear"])  # torch's own products
 def test_any_number_of_threads_gives_the_same_table_gradients(set_threads, op, kind):
     draw, found = case(op, kind, (700, 5, 8)), []
     for count in (1, 3, 3):
