@@ -257,10 +257,11 @@ def declines(x: Tensor | Lookup, *others: Any) -> str | None:
     return f"afm's rows are wider than {_MAX_DIM}" if x.shape[2] > _MAX_DIM else None
 
 
-def _prepare(x: Tensor | Lookup, tensors: tuple[Any, ...], options: AFMOptions) -> tuple[tuple, Spec, Plan]:
-    """What both kernels take from x to seeds, x's spec, and their plan."""
+def _prepare(x: Tensor | Lookup, tensors: tuple[Any, ...], options: AFMOptions) -> tuple[dict, Spec, Plan]:
+    """The inputs that both kernels take, x's spec, and their plan."""
     source, spec = operand_source(x)
-    inputs = (source, *(None if each is None else each.contiguous() for each in tensors))
+    weight, bias, projection, seeds = (None if each is None else each.contiguous() for each in tensors)
+    inputs = {"x": source, "weight": weight, "bias": bias, "projection": projection, "seeds": seeds}
     return inputs, spec, _plan(spec, tensors[0].shape[0], options, allows_tf32())
 
 
@@ -275,7 +276,7 @@ def forward(
 ) -> None:
     out, saved = outputs if len(outputs) == 2 else (outputs[0], None)
     inputs, _, plan = _prepare(x, (weight, bias, projection, seeds), options)
-    _forward(out.shape[0], out, saved, *inputs, out.shape[0], plan, num_warps=plan.warps)
+    _forward(len(out), out=out, saved=saved, **inputs, batch=len(out), P=plan, num_warps=plan.warps)
 
 
 def backward(
@@ -295,16 +296,18 @@ def backward(
     fitting = _SCRATCH_ELEMENTS // (rows + plan.fields * plan.dims)
     programs = min(batch, _BUSY_WARPS // plan.warps, max(fitting, 128))
     trains = any(each is not None for each in gradients[1:])
-    partials = [grad.new_empty(count, programs, dtype=real) for count in (rows, plan.width) if trains]
+    partials = grad.new_empty(rows, programs, dtype=real) if trains else None
+    projection_partials = grad.new_empty(plan.width, programs, dtype=real) if trains else None
     pending = None if x_gradient is None else grad.new_empty(programs, plan.fields, plan.dims, dtype=real)
-    sink = spread_hot_rows(open_sink(x_gradient, batch), inputs[0], spec, batch)
+    sink = spread_hot_rows(open_sink(x_gradient, batch), inputs["x"], spec, batch)
     upstream = operand_source(grad[:, None])[0]
     for own in range(0, plan.width if trains else 1, plan.units):
         _backward(
-            programs, NO_SINK if own else sink, pending, *(partials or (None, None)), upstream, outputs[1],
-            *inputs, batch, own, plan, num_warps=plan.warps,
+            programs, sink=NO_SINK if own else sink, pending=pending, partials=partials,
+            projection_partials=projection_partials, grad=upstream, saved=outputs[1], **inputs, batch=batch,
+            own=own, P=plan, num_warps=plan.warps,
         )  # fmt: skip
     close_sink(sink, x_gradient)
-    if partials:
-        sum_partials(partials[0], weight.numel(), weight_gradient, bias_gradient)
-        sum_partials(partials[1], plan.width, projection_gradient)
+    if partials is not None and projection_partials is not None:
+        sum_partials(partials, weight.numel(), weight_gradient, bias_gradient)
+        sum_partials(projection_partials, plan.width, projection_gradient)

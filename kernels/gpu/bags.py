@@ -1,5 +1,7 @@
 """Jagged bags: a warp for each, so that time follows the number of ids and not the longest bag."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -82,23 +84,24 @@ def _spread(
                 add_entry(sink, x, entry, field, known, live, partner, d, d < S.dim, slopes, ROUNDS)
 
 
-def _arguments(x: Lookup, spec: Spec) -> tuple[Tensor, int, int, int]:
-    """The offsets with the number of ids after them, B, SLOTS and DIMS."""
+def _arguments(x: Lookup, spec: Spec) -> dict[str, Any]:
+    """What both kernels take. Their offsets end with the number of ids."""
+    offsets = functional.pad(x.offsets, (0, 1), value=len(x.ids))  # type: ignore[arg-type]
     dims = block_size(spec.dim, 128)
-    return functional.pad(x.offsets, (0, 1), value=len(x.ids)), x.shape[0], min(max(256 // dims, 4), 32), dims  # type: ignore[arg-type]
+    return {"offsets": offsets, "batch": x.shape[0], "SLOTS": min(max(256 // dims, 4), 32), "DIMS": dims}
 
 
 def pool(out: Tensor, x: Lookup) -> None:
     source, spec = source_of(x)
-    _pool(len(out) * spec.fields, out, source, *_arguments(x, spec), num_warps=1)
+    _pool(len(out) * spec.fields, out=out, x=source, **_arguments(x, spec), num_warps=1)
 
 
 def scatter(grad: Tensor, gradient: TableGradients, x: Lookup) -> None:
     if adds_in_order(gradient) or gradient.sparse_group.tables:
         return add_jagged(gradient, grad)
     source, spec = source_of(x)
-    offsets, batch, *blocks = _arguments(x, spec)
-    sink = spread_hot_rows(open_sink(gradient, batch), source, spec, batch, offsets)
+    batch, shared = x.shape[0], _arguments(x, spec)
+    sink = spread_hot_rows(open_sink(gradient, batch), source, spec, batch, shared["offsets"])
     upstream = source_of(batch_major(grad))[0]
-    _spread(batch * spec.fields, upstream, sink, source, offsets, batch, *blocks, num_warps=1)
+    _spread(batch * spec.fields, grad=upstream, sink=sink, x=source, **shared, num_warps=1)
     close_sink(sink, gradient)

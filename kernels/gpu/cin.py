@@ -189,7 +189,7 @@ def _packed(weight: Tensor, dtype: torch.dtype, widest: int) -> tuple[Tensor, Pl
     tiles = cdiv(columns, plan.columns) * cdiv(inner, plan.inner) * fields
     stored = torch.bfloat16 if plan.parts > 1 else sum_dtype(dtype) if INTERPRETED else dtype
     packed = weight.new_empty(tiles, plan.parts, plan.columns, plan.inner, dtype=stored)
-    _pack(tiles, packed, source_of(weight)[0], columns, plan)
+    _pack(tiles, packed=packed, weight=source_of(weight)[0], columns=columns, P=plan)
     return packed, plan
 
 
@@ -216,10 +216,14 @@ def _weight_gradients(
     tiles = (shape[1] * shape[2] // plan.rows + 1) * cdiv(outputs, plan.columns)
     most = min(_BUSY_PROGRAMS // tiles, _PARTIAL_ELEMENTS // (weights + outputs))
     splits = max(min(cdiv(batch * dim, _LEAST_PLACES), most), 1)
+    upstream, x, hidden = sources
     gradients = sums = [weight_gradient, bias_gradient]
     if splits > 1:
         sums = [None if each is None else grad.new_empty(each.numel(), splits, dtype=real) for each in sums]
-    _weight_backward(tiles * splits, *sums, *sources, batch, splits, plan, num_warps=plan.warps)
+    _weight_backward(
+        tiles * splits, weight_sums=sums[0], bias_sums=sums[1], grad=upstream, x=x, hidden=hidden,
+        batch=batch, splits=splits, P=plan, num_warps=plan.warps,
+    )  # fmt: skip
     for partials, gradient in zip(sums, gradients, strict=True):
         if partials is not None and splits > 1:
             sum_partials(partials, len(partials), gradient)
@@ -240,9 +244,11 @@ def forward(
     out = outputs[0]
     batch, columns, dim = out.shape
     packed, plan = _packed(weight, out.dtype, 128)
+    source, operand = _sources(x, hidden)
     _contract(
-        cdiv(batch * dim, plan.rows), out, None, *_sources(x, hidden), NO_SOURCE, packed,
-        None if bias is None else bias.contiguous(), batch, columns, plan, num_warps=plan.warps,
+        cdiv(batch * dim, plan.rows), out=out, dots=None, x=source, operand=operand, other=NO_SOURCE,
+        packed=packed, bias=None if bias is None else bias.contiguous(), batch=batch, COLUMNS=columns, P=plan,
+        num_warps=plan.warps,
     )  # fmt: skip
 
 
@@ -265,8 +271,8 @@ def backward(
         # Narrower tiles than the forward's leave registers for those of `hidden`.
         packed, plan = _packed(weight.permute(2, 1, 0), grad.dtype, 64)
         _contract(
-            cdiv(batch * dim, plan.rows), out, rows, source, upstream, other, packed, None, batch,
-            weight.shape[2], plan, num_warps=plan.warps,
+            cdiv(batch * dim, plan.rows), out=out, dots=rows, x=source, operand=upstream, other=other,
+            packed=packed, bias=None, batch=batch, COLUMNS=weight.shape[2], P=plan, num_warps=plan.warps,
         )  # fmt: skip
         if rows is not None:
             dense.scatter(rows.add_(out) if hidden is None else rows, x_gradient, x)

@@ -195,10 +195,12 @@ def forward(
     source, spec = _image_source(x)
     out, positions = outputs if len(outputs) == 2 else (outputs[0], None)
     batch, (filters, _, height, _) = out.shape[0], weight.shape
+    window, selection = _forward_plan(filters, height, spec, options)
     _forward(
-        cdiv(batch * filters * spec.dim, _FORWARD_BLOCK), out, positions, source, weight.contiguous(),
-        None if bias is None else bias.contiguous(), batch, options.activation,
-        *_forward_plan(filters, height, spec, options), _FORWARD_BLOCK, num_warps=_FORWARD_BLOCK // 32,
+        cdiv(batch * filters * spec.dim, _FORWARD_BLOCK), out=out, positions=positions, x=source,
+        weight=weight.contiguous(), bias=None if bias is None else bias.contiguous(), batch=batch,
+        ACTIVATION=options.activation, W=window, T=selection, BLOCK=_FORWARD_BLOCK,
+        num_warps=_FORWARD_BLOCK // 32,
     )  # fmt: skip
 
 
@@ -221,8 +223,9 @@ def backward(
         partials = grad.new_empty(weight.numel() + filters, parts, dtype=sum_dtype(x.dtype))
     sink = spread_hot_rows(open_sink(x_gradient, batch, partners_first=True), source, spec, batch)
     _backward(
-        parts * channels, sink, partials, grad, result, positions, source, weight.contiguous(), batch,
-        window, unpooling, _BACKWARD_BLOCK, num_warps=_BACKWARD_BLOCK // 32,
+        parts * channels, sink=sink, partials=partials, grad=grad, result=result, positions=positions,
+        x=source, weight=weight.contiguous(), batch=batch, W=window, U=unpooling, BLOCK=_BACKWARD_BLOCK,
+        num_warps=_BACKWARD_BLOCK // 32,
     )  # fmt: skip
     close_sink(sink, x_gradient)
     if partials is not None:

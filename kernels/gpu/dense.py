@@ -55,7 +55,10 @@ def forward(outputs: list[Tensor], x: Lookup, options: tuple = ()) -> None:
     source, spec = source_of(batch_major(x))
     batch, dims = outputs[0].shape[0], block_size(spec.dim, 128)
     rows = min(2048 // dims, 512)
-    _gather(cdiv(batch * spec.fields * spec.partners, rows), outputs[0], source, batch, rows, dims)
+    _gather(
+        cdiv(batch * spec.fields * spec.partners, rows), out=outputs[0], x=source, batch=batch, ROWS=rows,
+        DIMS=dims,
+    )  # fmt: skip
 
 
 def scatter(
@@ -67,8 +70,9 @@ def scatter(
     sink, tiles = open_sink(gradient, batch, first_sample), field_tiles(spec, batch)
     grad_source = source_of(batch_major(grad))[0]
     _scatter(
-        tiles.programs, grad_source, sink, source, batch, tiles.span, *tiles.constants, num_warps=tiles.warps
-    )
+        tiles.programs, grad=grad_source, sink=sink, x=source, batch=batch, span=tiles.span,
+        SAMPLES=tiles.samples, DIMS=tiles.dims, ROUNDS=tiles.rounds, num_warps=tiles.warps,
+    )  # fmt: skip
     close_sink(sink, gradient, first_sample)
 
 

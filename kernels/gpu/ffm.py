@@ -114,16 +114,9 @@ def forward(outputs: list[Tensor], x: Tensor | Lookup, linear: Lookup | None, op
     source, spec = source_of(batch_major(x), fields)
     tile, dims, warps = _blocks(spec)
     _forward(
-        batch,
-        outputs[0],
-        source,
-        optional_source(linear),
-        batch,
-        options.reduce,
-        tile,
-        dims,
-        num_warps=warps,
-    )
+        batch, out=outputs[0], x=source, linear=optional_source(linear), batch=batch, REDUCE=options.reduce,
+        TILE=tile, DIMS=dims, num_warps=warps,
+    )  # fmt: skip
 
 
 def backward(
@@ -148,8 +141,9 @@ def backward(
         part = some_samples(grad, samples)
         count, (tile, dims, warps) = part.shape[0], _blocks(spec)
         sink = spread_hot_rows(open_sink(gradient, count, samples.start), source, spec, count)
-        strides = (*part.stride(), 0, 0)[:3]
+        stride, pair_stride, d_stride = (*part.stride(), 0, 0)[:3]
         _backward(
-            count * cdiv(fields, tile), part, sink, source, count, *strides, tile, dims, num_warps=warps
-        )
+            count * cdiv(fields, tile), grad=part, sink=sink, x=source, batch=count, GRAD_STRIDE=stride,
+            GRAD_PAIR_STRIDE=pair_stride, GRAD_D_STRIDE=d_stride, TILE=tile, DIMS=dims, num_warps=warps,
+        )  # fmt: skip
         close_sink(sink, gradient, samples.start)

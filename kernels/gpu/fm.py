@@ -143,19 +143,12 @@ def _forward_blocks(spec: Spec) -> tuple[int, int, int, int]:
 def forward(outputs: list[Tensor], x: Tensor | Lookup, linear: Lookup | None, options: FMOptions) -> None:
     source, spec = source_of(batch_major(x))
     out, sums = outputs if len(outputs) == 2 else (outputs[0], None)
-    batch, blocks = out.shape[0], _forward_blocks(spec)
+    batch, (samples, lanes, dims, unroll) = out.shape[0], _forward_blocks(spec)
     _forward(
-        cdiv(batch, blocks[0]),
-        out,
-        sums,
-        source,
-        optional_source(linear),
-        batch,
-        options.per_dim,
-        *blocks,
-        num_warps=1,
+        cdiv(batch, samples), out=out, sums=sums, x=source, linear=optional_source(linear), batch=batch,
+        PER_DIM=options.per_dim, SAMPLES=samples, LANES=lanes, DIMS=dims, UNROLL=unroll, num_warps=1,
         registers=_REGISTERS,
-    )
+    )  # fmt: skip
 
 
 def backward(
@@ -176,10 +169,11 @@ def backward(
     grad, batch = batch_major(grad), grad.shape[0]
     sink, linear_sink = open_sink(x_gradient, batch), open_sink(linear_gradient, batch)
     tiles = field_tiles(spec, batch)
-    strides = grad.stride() if options.per_dim else (grad.stride(0), 0)
     _backward(
-        tiles.programs, grad, outputs[1], sink, source, linear_sink, optional_source(linear), batch,
-        tiles.span, *strides, *tiles.constants, num_warps=tiles.warps,
+        tiles.programs, grad=grad, sums=outputs[1], sink=sink, x=source, linear_sink=linear_sink,
+        linear=optional_source(linear), batch=batch, span=tiles.span, GRAD_STRIDE=grad.stride(0),
+        GRAD_D_STRIDE=grad.stride(1) if options.per_dim else 0, SAMPLES=tiles.samples, DIMS=tiles.dims,
+        ROUNDS=tiles.rounds, num_warps=tiles.warps,
     )  # fmt: skip
     close_sink(sink, x_gradient)
     close_sink(linear_sink, linear_gradient)

@@ -162,7 +162,10 @@ def declines(x: Tensor | Lookup, options: HOFMOptions) -> str | None:
 def forward(outputs: list[Tensor], x: Tensor | Lookup, options: HOFMOptions) -> None:
     source, spec = source_of(batch_major(x))
     batch, plan = outputs[0].shape[0], _plan(spec, options.degree, 4)
-    _forward(cdiv(batch, plan.samples), outputs[0], source, batch, plan, num_warps=1, registers=_REGISTERS)
+    _forward(
+        cdiv(batch, plan.samples), out=outputs[0], x=source, batch=batch, P=plan, num_warps=1,
+        registers=_REGISTERS,
+    )  # fmt: skip
 
 
 def _tiles(batch: int, spec: Spec, plan: Plan) -> int:
@@ -177,8 +180,13 @@ def backward(
     borders = grad.new_empty(batch, plan.spans - 1, 2, plan.degree - 1, spec.dim, dtype=sum_dtype(x.dtype))
     if borders.numel():
         programs = 2 * _tiles(batch, spec, walk)
-        _fill_borders(programs, borders, source, batch, walk, num_warps=1, registers=_REGISTERS)
+        _fill_borders(
+            programs, borders=borders, x=source, batch=batch, P=walk, num_warps=1, registers=_REGISTERS
+        )
     sink = open_sink(gradients[0], batch)
     programs = plan.spans * _tiles(batch, spec, plan)
-    _backward(programs, grad, borders, sink, source, batch, grad.stride(0), _ROUNDS, plan, num_warps=1)
+    _backward(
+        programs, grad=grad, borders=borders, sink=sink, x=source, batch=batch, GRAD_STRIDE=grad.stride(0),
+        ROUNDS=_ROUNDS, P=plan, num_warps=1,
+    )  # fmt: skip
     close_sink(sink, gradients[0])

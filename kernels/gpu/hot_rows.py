@@ -84,7 +84,7 @@ def find_hot_rows(
         return None, None
     hot = x.data.new_empty(spec.fields, _BUCKETS.value + _SLOTS.value, dtype=torch.int64)
     copies = x.data.new_empty(slots, *shape, dtype=dtype)
-    _find(spec.fields, hot, copies, x, offsets, batch, slots, num_warps=8)
+    _find(spec.fields, hot=hot, copies=copies, x=x, offsets=offsets, batch=batch, slots=slots, num_warps=8)
     return hot, copies
 
 

@@ -83,7 +83,10 @@ def select(
         tall.select(out, positions, x, by_position, activation)
     else:
         plan = plan_selection(k, length, by_position, x.itemsize == 8)
-        _select(cdiv(columns, _BLOCK), out, positions, x, columns, length, inner, activation, plan, _BLOCK)
+        _select(
+            cdiv(columns, _BLOCK), out=out, positions=positions, x=x, columns=columns, length=length,
+            inner=inner, ACTIVATION=activation, T=plan, BLOCK=_BLOCK,
+        )  # fmt: skip
 
 
 def put_back(
@@ -97,17 +100,9 @@ def put_back(
         rows = tuple(range(even_share(length, _ROWS)))
         plan = plan_unpooling(k, rows, activation, tl.float64 if out.dtype == torch.float64 else tl.float32)
         _put_back(
-            cdiv(outer * inner, _BLOCK),
-            out,
-            grad,
-            result,
-            positions,
-            outer * inner,
-            length,
-            inner,
-            plan,
-            _BLOCK,
-        )
+            cdiv(outer * inner, _BLOCK), out=out, grad=grad, result=result, positions=positions,
+            columns=outer * inner, length=length, inner=inner, U=plan, BLOCK=_BLOCK,
+        )  # fmt: skip
 
 
 def forward(outputs: list[Tensor], x: Tensor, options: PoolOptions) -> None:

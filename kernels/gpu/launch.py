@@ -6,6 +6,7 @@ Every private name of Triton that fastfm uses is in this file.
 import dataclasses
 import functools
 import inspect
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -99,9 +100,9 @@ def static(value: Any) -> Any:
 
 
 class Kernel:
-    """Decorates a Triton kernel; call it as `kernel(programs, *arguments, num_warps=4)`.
+    """Decorates a Triton kernel; call it as `kernel(programs, out=out, x=x, BLOCK=64, num_warps=4)`.
 
-    The grid has one axis, the only one that reaches past 65,535. Arguments are positional: tensors,
+    The grid has one axis, the only one that reaches past 65,535. The kernel's parameters are tensors,
     None, tuples of tensors that end in one interned `static` value, and numbers; then the
     `tl.constexpr` ones. Annotate numbers with their type (`tl.int64`, `tl.float32`): they are never
     specialised on, so no batch size compiles again. `tl.device_assert` is live. `registers`
@@ -113,13 +114,15 @@ class Kernel:
         numbers = [each.name for each in parameters if isinstance(each.annotation, tl.dtype)]
         self.jit = triton.jit(function, do_not_specialize=numbers, debug=True)
         self._dynamic = sum(each.annotation is not tl.constexpr for each in parameters)
+        self._in_order = operator.itemgetter(*(each.name for each in parameters))
         self._compiled: dict[tuple, tuple] = {}
 
     def __call__(
-        self, programs: int, *arguments: Any, num_warps: int = 4, registers: int | None = None
+        self, programs: int, /, *, num_warps: int = 4, registers: int | None = None, **named: Any
     ) -> None:
         if not programs:
             return
+        arguments = self._in_order(named)
         # What Triton would specialise on, and the addresses that its launcher would extract.
         key: list[Any] = [num_warps, registers]
         raw: list[Any] = []

@@ -216,7 +216,7 @@ def update_all(updates: list[tuple]) -> None:
 
 def _apply(group: list[_Update]) -> None:
     first = group[0]
-    step, table, *state = first.tensors()
+    step, table, means, squares, roundings = first.tensors()
     if not first.values.numel():
         step.add_(1)
         return
@@ -225,14 +225,18 @@ def _apply(group: list[_Update]) -> None:
     gradients = [(each.rows, each.values) for each in group]
     rows, sums, scratch = sum_at_winners(table, gradients, step, settings, directory)
     count, width = len(first.rows), sums.shape[1]
-    layout: tuple[int, ...]
+    strides: tuple[int, ...]
     if table.is_contiguous():
-        layout = (width, width, 0, 1)
+        inner, strides = width, (width, 0, 1)
     elif table.ndim == 3:
-        layout = (table.shape[2], *table.stride())
+        inner, strides = table.shape[2], table.stride()
     else:
-        layout = (width, table.stride(0), 0, table.stride(-1))
+        inner, strides = width, (table.stride(0), 0, table.stride(-1))
     block, columns = entry_tile(width, _TILE)
-    tensors = (rows, sums, *scratch, settings, table, *state, directory)
     programs = cdiv(count, block) * len(group)
-    _update(programs, *tensors, count, table.shape[0], first.rule, width, block, columns, *layout)
+    _update(
+        programs, rows=rows, sums=sums, owner=scratch.owner, reach=scratch.reach, rate=scratch.rate,
+        settings=settings, table=table, means=means, squares=squares, roundings=roundings,
+        directory=directory, count=count, table_rows=table.shape[0], RULE=first.rule, WIDTH=width,
+        BLOCK=block, COLUMNS=columns, INNER=inner, STRIDE0=strides[0], STRIDE1=strides[1], STRIDE2=strides[2],
+    )  # fmt: skip

@@ -190,9 +190,12 @@ def sum_at_winners(
     sums, marks = values.new_empty((total, width), dtype=dtype), rows.new_empty(total, dtype=torch.int8)
     owner, reach, rate = scratch = _scratch_of(table)
     block, columns = entry_tile(width, _TILE)
-    programs, sizes = cdiv(count, block) * len(gradients), (count, table_rows, width, block, columns)
-    _claim(programs, rows, values, sums, marks, owner, reach, directory, *sizes, _ROUNDS)
-    _merge(programs, rows, sums, marks, owner, reach, rate, step, settings, directory, *sizes)
+    programs = cdiv(count, block) * len(gradients)
+    entries = {"rows": rows, "sums": sums, "marks": marks, "count": count}
+    tables = {"owner": owner, "reach": reach, "directory": directory, "table_rows": table_rows}
+    tile = {"WIDTH": width, "BLOCK": block, "COLUMNS": columns}
+    _claim(programs, values=values, **entries, **tables, **tile, ROUNDS=_ROUNDS)
+    _merge(programs, rate=rate, step=step, settings=settings, **entries, **tables, **tile)
     return rows, sums, scratch
 
 

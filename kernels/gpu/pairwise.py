@@ -254,7 +254,10 @@ def forward(
     out, batch = outputs[0], outputs[0].shape[0]
     source, _, head, plan = _prepare(x, first, options, out.dtype)
     weight = None if pair_weight is None else pair_weight.contiguous()
-    _forward(batch, out, source, head, weight, optional_source(linear), batch, plan, num_warps=plan.warps)
+    _forward(
+        batch, out=out, x=source, first=head, weight=weight, linear=optional_source(linear), batch=batch,
+        P=plan, num_warps=plan.warps,
+    )  # fmt: skip
 
 
 def backward(
@@ -274,9 +277,9 @@ def backward(
         sink = spread_hot_rows(open_sink(x_gradient, batch), source, spec, batch)
         weight = None if pair_weight is None else pair_weight.contiguous()
         _backward(
-            batch * cdiv(plan.size, plan.held * plan.tile), grad, sink, source,
-            open_sink(first_gradient, batch), head, weight, batch, grad.stride(0), grad.stride(-1), plan,
-            num_warps=plan.warps,
+            batch * cdiv(plan.size, plan.held * plan.tile), grad=grad, sink=sink, x=source,
+            first_sink=open_sink(first_gradient, batch), first=head, weight=weight, batch=batch,
+            GRAD_STRIDE=grad.stride(0), GRAD_PAIR_STRIDE=grad.stride(-1), P=plan, num_warps=plan.warps,
         )  # fmt: skip
         close_sink(sink, x_gradient)
     if weight_gradient is not None and plan.pairs:
@@ -287,16 +290,8 @@ def backward(
         partials = grad.new_empty(plan.pairs, splits, dtype=sum_dtype(grad.dtype))
         programs = splits * cdiv(plan.size, plan.tile) ** 2
         _weight_backward(
-            programs,
-            partials,
-            grad,
-            source,
-            batch,
-            splits,
-            grad.stride(0),
-            samples,
-            wide,
-            num_warps=plan.warps,
-        )
+            programs, partials=partials, grad=grad, x=source, batch=batch, splits=splits,
+            GRAD_STRIDE=grad.stride(0), SAMPLES=samples, P=wide, num_warps=plan.warps,
+        )  # fmt: skip
         sum_partials(partials, plan.pairs, weight_gradient)
     linear_term.backward(grad, linear_gradient, linear)

@@ -34,4 +34,7 @@ def sum_partials(partials: Tensor, split: int, head: Tensor | None, tail: Tensor
     """Sum each row of `partials`: the first `split` fill `head`, and the others `tail`."""
     rows, count = partials.shape
     height, block = (128, 8) if rows > 4096 else (1, 2048)  # bounded buffers of many rows have short ones
-    _sum_rows(cdiv(rows, height), partials, head, tail, rows, count, split, height, block)
+    _sum_rows(
+        cdiv(rows, height), partials=partials, head=head, tail=tail, rows=rows, count=count, split=split,
+        ROWS=height, BLOCK=block,
+    )  # fmt: skip

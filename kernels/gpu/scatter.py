@@ -84,8 +84,9 @@ def close_sink(sink: Sink, gradient: Any, first_sample: int = 0) -> None:
         layout = gradient.x.layout
         partners = fields if layout.options.by_partner else 1  # elsewhere a row is in one piece
         _add_copies(
-            slots * fields, sink, fields, partners, width // partners, layout.options.by_partner, num_warps=1
-        )
+            slots * fields, sink=sink, FIELDS=fields, PARTNERS=partners, DIM=width // partners,
+            BY_PARTNER=layout.options.by_partner, num_warps=1,
+        )  # fmt: skip
 
 
 @functools.lru_cache(maxsize=256)

@@ -134,10 +134,16 @@ def select(
     keys = x.new_empty(outer * inner, k, dtype=torch.int64 if x.itemsize == 8 else torch.int32)
     chosen = torch.empty_like(keys, dtype=torch.int32)
     block = block_size(length, 8192, 128)
-    _choose(outer * inner, keys, chosen, x, length, inner, k, block, num_warps=max(block // 512, 1))
+    _choose(
+        outer * inner, chosen_keys=keys, chosen=chosen, x=x, length=length, inner=inner, k=k, BLOCK=block,
+        num_warps=max(block // 512, 1),
+    )  # fmt: skip
     order = None if by_position else keys.sort(dim=1, descending=True, stable=True).indices
     count = out.numel()
-    _emit(cdiv(count, _BLOCK), out, positions, x, chosen, order, count, length, inner, k, activation, _BLOCK)
+    _emit(
+        cdiv(count, _BLOCK), out=out, positions=positions, x=x, chosen=chosen, order=order, count=count,
+        length=length, inner=inner, k=k, ACTIVATION=activation, BLOCK=_BLOCK,
+    )  # fmt: skip
 
 
 def put_back(
@@ -145,5 +151,6 @@ def put_back(
 ) -> None:
     (_, length, inner), k, count = out.shape, grad.shape[1], grad.numel()
     _put_back(
-        cdiv(count, _BLOCK), out.zero_(), grad, result, positions, count, length, inner, k, activation, _BLOCK
-    )
+        cdiv(count, _BLOCK), out=out.zero_(), grad=grad, result=result, positions=positions, count=count,
+        length=length, inner=inner, k=k, ACTIVATION=activation, BLOCK=_BLOCK,
+    )  # fmt: skip

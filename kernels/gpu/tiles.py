@@ -18,7 +18,9 @@ _BUSY_PROGRAMS = 8192  # enough to fill a large GPU
 class FieldTiles(NamedTuple):
     programs: int
     span: int  # fields that a program walks, reusing what it loaded per sample
-    constants: tuple[int, int, int]  # SAMPLES, DIMS, ROUNDS
+    samples: int
+    dims: int
+    rounds: int
     warps: int
 
 
@@ -28,7 +30,7 @@ def field_tiles(spec: Spec, batch: int) -> FieldTiles:
     samples = min(_ELEMENTS // dims, 128) * _WARPS
     tiles = cdiv(batch, samples) * spec.partners * max(cdiv(spec.dim, dims), 1)
     span = max(min(tiles * spec.fields // _BUSY_PROGRAMS, 8), 1)
-    return FieldTiles(tiles * max(cdiv(spec.fields, span), 1), span, (samples, dims, _ROUNDS), _WARPS)
+    return FieldTiles(tiles * max(cdiv(spec.fields, span), 1), span, samples, dims, _ROUNDS, _WARPS)
 
 
 @triton.jit

@@ -62,7 +62,7 @@ class Jit:
         return compiled
 
 
-def nothing(x):
+def nothing(x, bias):
     pass
 
 
@@ -77,7 +77,7 @@ def kernel(chip, monkeypatch):
 def routes(kernel, launches):
     kernel.jit.routes.clear()
     for _ in range(launches):
-        kernel(1, torch.zeros(4).as_subclass(OnGpu))
+        kernel(1, bias=None, x=torch.zeros(4).as_subclass(OnGpu))
     return kernel.jit.routes
 
 

@@ -205,5 +205,5 @@ def test_tensors_on_another_gpu_than_the_current_one(gpu, op, kind):
 )
 def test_with_tf32_allowed(gpu, monkeypatch, op, options):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", op != "conv_topk")
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "ieee" if op == "conv_topk" else "tf32")
     check(gpu, case(op, "tensor", (2, 39, 16), **options), coarse=op == "conv_topk", tolerance=3e-3)
