@@ -13,9 +13,9 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from fastfm.common.torch_internals import current_gpu, current_stream
+from fastfm.kernels.gpu.binding import binder
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 _MAX_PROGRAMS = 2**31 - 1
@@ -102,19 +102,20 @@ def static(value: Any) -> Any:
 class Kernel:
     """Decorates a Triton kernel; call it as `kernel(programs, out=out, x=x, BLOCK=64, num_warps=4)`.
 
-    The grid has one axis, the only one that reaches past 65,535. The kernel's parameters are tensors,
-    None, tuples of tensors that end in one interned `static` value, and numbers; then the
-    `tl.constexpr` ones. Annotate numbers with their type (`tl.int64`, `tl.float32`): they are never
-    specialised on, so no batch size compiles again. `tl.device_assert` is live. `registers`
-    tells NVIDIA's assembler to use that many; left alone, it saves them by running loads one after another.
+    The grid has one axis, the only one that reaches past 65,535. Annotate each parameter: `tl.tensor`, which
+    may be None; a NamedTuple of those that ends in one interned `static` value; a number's type, such as
+    `tl.int64`; and last the `tl.constexpr` ones. Numbers are never specialised on, so no batch size compiles
+    again. `tl.device_assert` is live. `registers` tells NVIDIA's assembler to use that many; left alone, it
+    saves them by running loads one after another.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
-        parameters = inspect.signature(function).parameters.values()
+        parameters = list(inspect.signature(function).parameters.values())
         numbers = [each.name for each in parameters if isinstance(each.annotation, tl.dtype)]
         self.jit = triton.jit(function, do_not_specialize=numbers, debug=True)
         self._dynamic = sum(each.annotation is not tl.constexpr for each in parameters)
         self._in_order = operator.itemgetter(*(each.name for each in parameters))
+        self._bind = binder(parameters)
         self._compiled: dict[tuple, tuple] = {}
 
     def __call__(
@@ -122,39 +123,16 @@ class Kernel:
     ) -> None:
         if not programs:
             return
-        arguments = self._in_order(named)
-        # What Triton would specialise on, and the addresses that its launcher would extract.
-        key: list[Any] = [num_warps, registers]
-        raw: list[Any] = []
-        for argument in arguments[: self._dynamic]:
-            if isinstance(argument, Tensor):
-                tensor, address = argument, argument.data_ptr()
-                key += (argument.dtype, address & 15)
-                raw.append(address)
-            elif isinstance(argument, tuple):
-                addresses: list[int | None] = []
-                for member in argument[:-1]:
-                    if member is None:
-                        key.append(None)
-                        addresses.append(None)
-                    else:
-                        tensor, address = member, member.data_ptr()
-                        key += (member.dtype, address & 15)
-                        addresses.append(address)
-                key.append(id(argument[-1]))
-                raw.append((*addresses, None))
-            else:
-                key.append(argument is None)
-                raw.append(argument)
-        constants, device = arguments[self._dynamic :], tensor.get_device()
-        signature = (*key, device, constants)
+        kinds, raw, tensor = self._bind(**named)
+        device = tensor.get_device()
+        signature = kinds, num_warps, registers, device
         known = self._compiled.get(signature)
         if known is None or device != current_gpu() or _is_profiled():
-            self._launch_through_triton(programs, arguments, (num_warps, registers), tensor.device, signature)
+            budget = num_warps, registers
+            self._launch_through_triton(programs, self._in_order(named), budget, tensor.device, signature)
         else:
             run, function, metadata, _ = known
-            stream = current_stream(device)
-            run(programs, 1, 1, stream, function, metadata, None, None, None, *raw, *constants)
+            run(programs, 1, 1, current_stream(device), function, metadata, None, None, None, *raw)
 
     def _launch_through_triton(
         self, programs: int, arguments: tuple, budget: tuple, device: torch.device, signature: tuple

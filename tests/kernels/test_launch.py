@@ -6,6 +6,7 @@ import gc
 import json
 import weakref
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -62,7 +63,7 @@ class Jit:
         return compiled
 
 
-def nothing(x, bias):
+def nothing(x: tl.tensor, bias: tl.tensor):
     pass
 
 
@@ -85,6 +86,28 @@ def test_later_launches_are_direct_and_keep_the_code_loaded(kernel):
     assert routes(kernel, 3) == ["public", "direct", "direct"]
     gc.collect()
     assert kernel.jit.compiled() is not None
+
+
+class Pair(NamedTuple):
+    data: torch.Tensor
+    scales: torch.Tensor | None
+    mode: object
+
+
+def every_kind(out: tl.tensor, x: Pair, count: tl.int64, BLOCK: tl.constexpr):
+    pass
+
+
+def test_what_triton_specialises_on_is_told_apart():
+    bind, data, mode = launch.Kernel(every_kind)._bind, torch.zeros(8), object()
+    usual = dict(out=data, x=Pair(data, None, mode), count=8, BLOCK=4)
+    kinds, raw, _ = bind(**usual)
+    assert raw == (data.data_ptr(), (data.data_ptr(), None, None), 8, 4)
+    assert bind(**usual | dict(out=data[4:], count=1))[0] == kinds
+    outs = [dict(out=each) for each in (None, data[1:], data.double())]
+    pairs = [Pair(data, data, mode), Pair(data[1:], None, mode), Pair(data, None, "another mode")]
+    changes = [{}, *outs, *(dict(x=each) for each in pairs), dict(BLOCK=8)]
+    assert len({bind(**usual | change)[0] for change in changes}) == len(changes)
 
 
 def test_floating_point_fusion_is_asked_for(kernel):
