@@ -33,7 +33,7 @@ __all__ = [
 
 
 def dense(x: Embeddings) -> Tensor:
-    """The embeddings of a lookup. Table gradients are always dense here."""
+    """The naive twin of `fastfm.Lookup.dense`. Table gradients are always dense here."""
     if not isinstance(x, Lookup):
         return x
     if x.offsets is not None:
@@ -110,16 +110,19 @@ def _masked_sum(products: Tensor) -> Tensor:
 
 
 def bi_interaction(x: Embeddings) -> Tensor:
+    """The naive twin of `fastfm.bi_interaction`, with the same arguments and result."""
     return _masked_sum(_products(dense(x)))
 
 
 def fm(x: Embeddings, linear: Tables | Lookup | None = None) -> Tensor:
+    """The naive twin of `fastfm.fm`, with the same arguments and result."""
     return _with_first_order(bi_interaction(x).sum(1), x, linear)
 
 
 def pairwise_dot(
     x: Embeddings, *, first: Tensor | None = None, order: str = "triu", diagonal: bool = False
 ) -> Tensor:
+    """The naive twin of `fastfm.pairwise_dot`, with the same arguments and result."""
     embedded = dense(x) if first is None else torch.cat([first[:, None], dense(x)], 1)
     fields = embedded.shape[1]
     indices, offset = {"triu": (torch.triu_indices, 1), "tril": (torch.tril_indices, -1)}[order]
@@ -128,10 +131,12 @@ def pairwise_dot(
 
 
 def fwfm(x: Embeddings, pair_weight: Tensor, linear: Tables | Lookup | None = None) -> Tensor:
+    """The naive twin of `fastfm.fwfm`, with the same arguments and result."""
     return _with_first_order(pairwise_dot(x) @ pair_weight, x, linear)
 
 
 def ffm(x: Embeddings, linear: Tables | Lookup | None = None, *, reduce: str = "all") -> Tensor:
+    """The naive twin of `fastfm.ffm`, with the same arguments and result."""
     embedded = dense(x)
     fields = embedded.shape[1]
     if embedded.ndim == 3:
@@ -144,6 +149,7 @@ def ffm(x: Embeddings, linear: Tables | Lookup | None = None, *, reduce: str = "
 
 
 def hofm(x: Embeddings, degree: int) -> Tensor:
+    """The naive twin of `fastfm.hofm`, with the same arguments and result."""
     embedded = dense(x)
     sets = list(itertools.combinations(range(embedded.shape[1]), degree))
     members = torch.tensor(sets, dtype=torch.int64, device=embedded.device).view(len(sets), degree)
@@ -155,6 +161,7 @@ def _pairs(embedded: Tensor) -> Tensor:
 
 
 def bilinear(x: Embeddings, weight: Tensor, *, per: str = "pair", reduce: str = "all") -> Tensor:
+    """The naive twin of `fastfm.bilinear`, with the same arguments and result."""
     embedded = dense(x)
     i, j = _pairs(embedded)
     matrices = weight[i] if per == "field" else weight.expand(len(i), -1, -1)
@@ -163,6 +170,7 @@ def bilinear(x: Embeddings, weight: Tensor, *, per: str = "pair", reduce: str = 
 
 
 def afm(x: Embeddings, weight: Tensor, bias: Tensor, projection: Tensor, *, dropout: float = 0.0) -> Tensor:
+    """The naive twin of `fastfm.afm`, with the same arguments and result."""
     embedded, options = dense(x), dropout_options(dropout)
     i, j = _pairs(embedded)
     products = _products(embedded)[:, i, j]
@@ -175,6 +183,7 @@ def afm(x: Embeddings, weight: Tensor, bias: Tensor, projection: Tensor, *, drop
 
 
 def cin(x: Embeddings, hidden: Tensor | None, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """The naive twin of `fastfm.cin`, with the same arguments and result."""
     embedded = dense(x)
     products = embedded[:, :, None] * (embedded if hidden is None else hidden)[:, None]  # [B, F, H, D]
     sums = torch.einsum("ofh,bfhd->bod", weight, products)
@@ -182,6 +191,7 @@ def cin(x: Embeddings, hidden: Tensor | None, weight: Tensor, bias: Tensor | Non
 
 
 def kmax_pool(x: Embeddings, k: int, dim: int, *, order: str = "value") -> Tensor:
+    """The naive twin of `fastfm.kmax_pool`, with the same arguments and result."""
     x = dense(x)
     k, by_position = check_selection(k, x.shape[dim], order)
     # On a GPU, sort orders floats by their bits: make both zeros, and all NaNs, the same.
@@ -202,6 +212,7 @@ def conv_topk(
     dilation: int = 1,
     order: str = "value",
 ) -> Tensor:
+    """The naive twin of `fastfm.conv_topk`, with the same arguments and result."""
     image = dense(x)
     image = image[:, None] if image.ndim == 3 else image
     size, reach = image.shape[2], (weight.shape[2] - 1) * dilation

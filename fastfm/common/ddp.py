@@ -26,7 +26,30 @@ def protect_running_model() -> None:
 def sparse_allreduce_hook(
     group: distributed.ProcessGroup | None, bucket: distributed.GradBucket
 ) -> torch.futures.Future[Tensor]:
-    """For `model.register_comm_hook(group, sparse_allreduce_hook)`; a `group` of None is the default one."""
+    """A `DistributedDataParallel` communication hook that averages sparse gradients as well as dense ones.
+
+    A model's first sparse `fastfm.lookup` registers it, unless the model has a hook already. Register it
+    yourself, before the first forward pass, for sparse tables that no lookup reads.
+
+    Args:
+        group: the processes to average over, or None for the default group.
+        bucket: from DDP: one table's sparse `[V, D]` gradient, or several dense gradients laid flat.
+
+    Returns:
+        A future of the mean over the processes, in the bucket's shape. A sparse mean is coalesced.
+
+    Example:
+        >>> from fastfm.distributed import sparse_allreduce_hook
+        >>> store = torch.distributed.HashStore()  # for one process; torchrun needs only the backend's name
+        >>> torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+        >>> model = torch.nn.parallel.DistributedDataParallel(torch.nn.Embedding(3, 1, sparse=True))
+        >>> model.register_comm_hook(None, sparse_allreduce_hook)
+        >>> model(torch.tensor([0, 0, 2])).sum().backward()
+        >>> model.module.weight.grad.to_dense().flatten()
+        tensor([2., 0., 1.])
+        >>> del model
+        >>> torch.distributed.destroy_process_group()
+    """
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook  # a slow import
 
     grad = bucket.buffer()

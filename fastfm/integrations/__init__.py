@@ -24,13 +24,26 @@ __all__ = ["Entry", "Report", "fuse"]
 def fuse(model: nn.Module, *, sparse: bool = False) -> Report:
     """Put the fused ops into a library's model, in place.
 
-    It knows torchfm, DeepCTR-Torch, FuxiCTR, RecBole, torch-rechub and TorchRec. Parameters, buffers and
-    `state_dict` keys stay as they are. A layer that is not fully recognised is left alone, and the report
-    says why.
+    It knows torchfm, DeepCTR-Torch, FuxiCTR, RecBole, torch-rechub and TorchRec. The model takes and returns
+    the same shapes as before, and its parameters, buffers and `state_dict` keys stay as they are. A layer
+    that is not fully recognised is left alone.
 
     Args:
+        model: a model of one of those libraries, or any module that holds their layers.
         sparse: also give the tables sparse gradients, for an optimizer from `fastfm.optim`. A table that the
             library's regulariser reads whole stays dense, with a warning.
+
+    Returns:
+        A report to print. Its `fused` and `left` are tuples of `(name, layer, detail)`: a module's name, its
+        class, and the op that now runs or the reason why it was left.
+
+    Example:
+        >>> from torchfm.layer import InnerProductNetwork
+        >>> model = torch.nn.Sequential(InnerProductNetwork())
+        >>> fastfm.fuse(model)
+        fused  0: InnerProductNetwork  pairwise_dot
+        >>> model(torch.tensor([[[1., 2.], [3., 4.], [5., 6.]]]))
+        tensor([[11., 17., 39.]])
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {describe(model)}")

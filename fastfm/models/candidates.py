@@ -36,7 +36,20 @@ class ScoresCandidates:
     """Methods of every model. A model that factors has `_side_vectors` in the class of its `forward`."""
 
     def prepare_candidates(self: Any, candidates: Tensor) -> Candidates:
-        """The candidates' share of the work, for `score_candidates` to use until the weights change."""
+        """Do the candidates' share of `score_candidates` once, for many calls.
+
+        Args:
+            candidates: `[N, F - C]` ids of the last fields.
+
+        Returns:
+            An object to pass in place of those ids. Prepare it again whenever the weights change.
+
+        Example:
+            >>> model = fastfm.models.FM([100, 20, 5], dim=8)
+            >>> items = model.prepare_candidates(torch.tensor([[3, 0], [19, 4], [5, 2]]))
+            >>> model.score_candidates(torch.tensor([[99]]), items).shape
+            torch.Size([1, 3])
+        """
         _check_ids("candidates", candidates)
         columns = self.embedding.num_columns - candidates.shape[1]
         fields = range(_count_fields(self.embedding, columns), self.embedding.num_fields)
@@ -44,11 +57,23 @@ class ScoresCandidates:
         return Candidates(self, _versions(self), candidates.clone(), side)
 
     def score_candidates(self: Any, context: Tensor, candidates: Tensor | Candidates) -> Tensor:
-        """`[U, N]` logits, with no gradient, of every context beside every candidate.
+        """Score each of U contexts, such as users, with each of N candidates, such as items.
 
         Args:
             context: `[U, C]` ids of the first C fields.
             candidates: `[N, F - C]` ids of the others, or what `prepare_candidates` made of them.
+
+        Returns:
+            `[U, N]` logits with no gradient: at `[u, n]`, that of `context[u]` followed by `candidates[n]`.
+
+        Example:
+            >>> model = fastfm.models.FM([100, 20, 5], dim=8)
+            >>> users, items = torch.tensor([[99], [12]]), torch.tensor([[3, 0], [19, 4], [5, 2]])
+            >>> scores = model.score_candidates(users, items)
+            >>> scores.shape
+            torch.Size([2, 3])
+            >>> torch.allclose(scores[1, 2], model(torch.tensor([[12, 5, 2]])), atol=1e-6)
+            True
         """
         _check_ids("context", context)
         kept = candidates if isinstance(candidates, Candidates) else self.prepare_candidates(candidates)

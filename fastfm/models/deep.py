@@ -53,7 +53,16 @@ def _widths(name: str, given: Sequence[int]) -> list[int]:
 
 
 class NFM(FM):
-    """The neural FM: an MLP over the bi-interaction vector, plus the first-order term."""
+    """The neural FM: an MLP over `fastfm.bi_interaction`'s `[B, dim]` result, plus the first-order term.
+
+    It maps `[B, F]` ids to `[B]` logits. `hidden` lists the MLP's widths, and `dropout` follows each ReLU.
+    Other arguments are those of `fastfm.nn.FieldEmbedding`.
+
+    Example:
+        >>> model = fastfm.models.NFM([100, 20, 5], dim=8, hidden=(32, 16))
+        >>> model(torch.tensor([[99, 3, 0], [12, 19, 4]])).shape
+        torch.Size([2])
+    """
 
     def __init__(
         self,
@@ -73,7 +82,16 @@ class NFM(FM):
 
 
 class DeepFM(FM):
-    """An FM plus an MLP over the same embeddings, which are gathered once."""
+    """An FM plus an MLP over the same embeddings, which are gathered once.
+
+    It maps `[B, F]` ids to `[B]` logits. `hidden` lists the MLP's widths, and `dropout` follows each ReLU.
+    Other arguments are those of `fastfm.nn.FieldEmbedding`.
+
+    Example:
+        >>> model = fastfm.models.DeepFM([100, 20, 5], dim=8, hidden=(32, 16), dropout=0.2)
+        >>> model(torch.tensor([[99, 3, 0], [12, 19, 4]])).shape
+        torch.Size([2])
+    """
 
     def __init__(
         self,
@@ -96,7 +114,13 @@ class DeepFM(FM):
 class xDeepFM(FM):
     """A compressed interaction network and an MLP over the same embeddings, plus the first-order term.
 
-    `channels` lists the feature maps of each `fastfm.cin` layer. Every map, summed over D, feeds the logit.
+    It maps `[B, F]` ids to `[B]` logits. `channels` lists the feature maps of each `fastfm.cin` layer. Every
+    map, summed over D, feeds the logit. Other arguments are those of `DeepFM`.
+
+    Example:
+        >>> model = fastfm.models.xDeepFM([100, 20, 5], dim=8, channels=(6, 4), hidden=(32,))
+        >>> model(torch.tensor([[99, 3, 0], [12, 19, 4]])).shape
+        torch.Size([2])
     """
 
     def __init__(
@@ -131,7 +155,17 @@ class xDeepFM(FM):
 
 
 class PNN(ScoresCandidates, nn.Module):
-    """The inner-product network: an MLP over the embeddings and the dot product of every pair."""
+    """The inner-product network: an MLP over the embeddings and the dot product of every pair.
+
+    It maps `[B, F]` ids to `[B]` logits, with no first-order term. Its arguments are those of `DeepFM`.
+
+    Example:
+        >>> model = fastfm.models.PNN([100, 20, 5], dim=8, hidden=(32,))
+        >>> model.mlp[0].in_features  # three embeddings of width 8, and three pairs
+        27
+        >>> model(torch.tensor([[99, 3, 0], [12, 19, 4]])).shape
+        torch.Size([2])
+    """
 
     def __init__(
         self,
@@ -156,7 +190,14 @@ class PNN(ScoresCandidates, nn.Module):
 class CCPM(FM):
     """The convolutional click prediction model: an MLP over a `fastfm.nn.CCPMStack`.
 
-    `linear=False` leaves out the first-order term, as the paper does.
+    It maps `[B, F]` ids to `[B]` logits. `channels`, `heights`, `k`, `activation`, `padding` and `order` go
+    to the stack. `linear=False` leaves out the first-order term, as the paper does. Other arguments are
+    those of `DeepFM`.
+
+    Example:
+        >>> model = fastfm.models.CCPM([50] * 10, dim=8, channels=(4, 4), heights=(6, 5))
+        >>> model(torch.randint(50, (2, 10))).shape
+        torch.Size([2])
     """
 
     def __init__(

@@ -35,7 +35,15 @@ def drawn_like(like: Tensor, shape: tuple[int, ...], inputs: int) -> nn.Paramete
 
 
 class FM(ScoresCandidates, FactorizationMachine):
-    """The factorization machine: a bias, a weight per id, and the dot product of every pair of fields."""
+    """The factorization machine: a bias, a weight per id, and the dot product of every pair of fields.
+
+    It maps `[B, F]` ids to `[B]` logits. Its arguments are those of `fastfm.nn.FieldEmbedding`.
+
+    Example:
+        >>> model = fastfm.models.FM([100, 20, 5], dim=8)
+        >>> model(torch.tensor([[99, 3, 0], [12, 19, 4]])).shape
+        torch.Size([2])
+    """
 
     bias: nn.Parameter
 
@@ -50,7 +58,17 @@ class FM(ScoresCandidates, FactorizationMachine):
 
 
 class FFM(FM):
-    """The field-aware FM: each id has a vector of width `dim` for every field that it meets."""
+    """The field-aware FM: an id has F vectors of width `dim`, and uses the j-th when paired with field j.
+
+    It maps `[B, F]` ids to `[B]` logits. Its arguments are those of `fastfm.nn.FieldEmbedding`.
+
+    Example:
+        >>> model = fastfm.models.FFM([100, 20, 5], dim=4)
+        >>> model.embedding.weight.shape  # a row holds three vectors of width 4
+        torch.Size([125, 12])
+        >>> model(torch.tensor([[99, 3, 0], [12, 19, 4]])).shape
+        torch.Size([2])
+    """
 
     def __init__(self, field_sizes: Iterable[int] | None = None, dim: int = 4, **options: Any) -> None:
         sizes = None if field_sizes is None else tuple(field_sizes)
@@ -66,7 +84,17 @@ class FFM(FM):
 
 
 class FwFM(FM):
-    """The field-weighted FM: a learned weight for each pair of fields, starting at 1."""
+    """The field-weighted FM: a learned weight for each pair of fields, starting at 1.
+
+    It maps `[B, F]` ids to `[B]` logits. Its arguments are those of `fastfm.nn.FieldEmbedding`.
+
+    Example:
+        >>> model = fastfm.models.FwFM([100, 20, 5], dim=8)
+        >>> model.pair_weight.tolist()
+        [1.0, 1.0, 1.0]
+        >>> model(torch.tensor([[99, 3, 0], [12, 19, 4]])).shape
+        torch.Size([2])
+    """
 
     def __init__(self, field_sizes: Iterable[int] | None = None, dim: int = 16, **options: Any) -> None:
         super().__init__(field_sizes, dim, **options)
@@ -85,7 +113,17 @@ class FwFM(FM):
 
 
 class FmFM(FM):
-    """The field-matrixed FM: a learned `[D, D]` matrix for each pair of fields, starting as the identity."""
+    """The field-matrixed FM: a learned `[D, D]` matrix for each pair of fields, starting as the identity.
+
+    It maps `[B, F]` ids to `[B]` logits. Its arguments are those of `fastfm.nn.FieldEmbedding`.
+
+    Example:
+        >>> model = fastfm.models.FmFM([100, 20, 5], dim=8)
+        >>> model.pair_weight.shape
+        torch.Size([3, 8, 8])
+        >>> model(torch.tensor([[99, 3, 0], [12, 19, 4]])).shape
+        torch.Size([2])
+    """
 
     def __init__(self, field_sizes: Iterable[int] | None = None, dim: int = 16, **options: Any) -> None:
         super().__init__(field_sizes, dim, **options)
@@ -100,7 +138,13 @@ class FmFM(FM):
 class HOFM(FM):
     """The higher-order FM: every set of 2 to `degree` fields interacts, through one embedding per id.
 
-    Each degree has a learned weight, starting at 1.
+    It maps `[B, F]` ids to `[B]` logits. Each size of set has a learned weight, starting at 1. Other
+    arguments are those of `fastfm.nn.FieldEmbedding`.
+
+    Example:
+        >>> model = fastfm.models.HOFM([100, 20, 5], dim=8, degree=3)  # pairs and triples
+        >>> model(torch.tensor([[99, 3, 0], [12, 19, 4]])).shape
+        torch.Size([2])
     """
 
     def __init__(
@@ -119,7 +163,13 @@ class HOFM(FM):
 class AFM(FM):
     """The attentional FM: a network of width `attention` weighs the pairs of each sample.
 
-    `dropout` acts on those weights, in training mode.
+    It maps `[B, F]` ids to `[B]` logits. `dropout` acts on the pairs' weights, in training mode. Other
+    arguments are those of `fastfm.nn.FieldEmbedding`.
+
+    Example:
+        >>> model = fastfm.models.AFM([100, 20, 5], dim=8, attention=4, dropout=0.1)
+        >>> model(torch.tensor([[99, 3, 0], [12, 19, 4]])).shape
+        torch.Size([2])
     """
 
     def __init__(

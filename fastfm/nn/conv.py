@@ -14,7 +14,16 @@ from fastfm.ops.kmax_pool import check_selection, kmax_pool, kmax_schedule
 
 
 class Conv2dSame(Unscriptable, nn.Conv2d):
-    """`nn.Conv2d` that returns ceil(size / stride) along both axes; odd padding goes last."""
+    """`nn.Conv2d` with TensorFlow's "same" padding, at any kernel size, stride and dilation.
+
+    It takes `nn.Conv2d`'s arguments except `padding`, and maps `[B, C_in, H, W]` to
+    `[B, C_out, ceil(H / stride), ceil(W / stride)]`. An odd row or column of padding goes last.
+
+    Example:
+        >>> conv = fastfm.nn.Conv2dSame(1, 4, kernel_size=(4, 1), stride=(2, 1))
+        >>> conv(torch.randn(8, 1, 7, 16)).shape
+        torch.Size([8, 4, 4, 16])
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if kwargs.get("padding") == "same":  # nn.Conv2d refuses this with a stride
@@ -36,7 +45,12 @@ class Conv2dSame(Unscriptable, nn.Conv2d):
 
 
 class KMaxPooling(Unscriptable):
-    """`fastfm.kmax_pool` as a module."""
+    """`fastfm.kmax_pool` as a module: the result is shaped like the input, with size `k` along `dim`.
+
+    Example:
+        >>> fastfm.nn.KMaxPooling(2, dim=1)(torch.tensor([[3., 1., 5., 4.]]))
+        tensor([[5., 4.]])
+    """
 
     def __init__(self, k: int, dim: int, *, order: str = "value") -> None:
         super().__init__()
@@ -50,7 +64,16 @@ class KMaxPooling(Unscriptable):
 
 
 class ConvTopK(Unscriptable):
-    """`fastfm.conv_topk`, with the `weight` and `bias` of an `nn.Conv2d` of kernel size (height, 1)."""
+    """`fastfm.conv_topk`, with the `weight` and `bias` of an `nn.Conv2d` of kernel size (height, 1).
+
+    It maps `[B, in_channels, H, D]` to `[B, out_channels, k, D]`. With one input channel it also takes
+    `[B, F, D]` embeddings or a lookup. The options are those of `fastfm.conv_topk`.
+
+    Example:
+        >>> layer = fastfm.nn.ConvTopK(1, 4, height=3, k=5, activation="tanh")
+        >>> layer(torch.randn(8, 10, 16)).shape
+        torch.Size([8, 4, 5, 16])
+    """
 
     def __init__(
         self,
@@ -92,9 +115,20 @@ class ConvTopK(Unscriptable):
 
 
 class CCPMStack(Unscriptable):
-    """One `ConvTopK` per entry of `channels`: `[B, F, D]` or a lookup to `[B, channels[-1], k[-1], D]`.
+    """CCPM's `ConvTopK` layers in a row: `[B, F, D]` or a lookup to `[B, channels[-1], k[-1], D]`.
 
-    `k` defaults to `kmax_schedule(num_fields, len(channels))`.
+    Args:
+        num_fields: F.
+        channels, heights: each layer's output channels, and the fields that its filters span.
+        k: the values that each layer keeps. It defaults to `kmax_schedule(num_fields, len(channels))`.
+        activation, padding, order: as in `fastfm.conv_topk`, for every layer.
+
+    Example:
+        >>> stack = fastfm.nn.CCPMStack(10, channels=(4, 2), heights=(6, 5))
+        >>> stack.k
+        (5, 3)
+        >>> stack(torch.randn(8, 10, 16)).shape
+        torch.Size([8, 2, 3, 16])
     """
 
     def __init__(

@@ -14,16 +14,25 @@ from fastfm.ops.fm import fm
 
 
 class FieldEmbedding(Unscriptable):
-    """One table for all fields. Its forward returns a lookup, for an op to fuse.
+    """One embedding table for all fields. It maps `[B, F]` ids to a lookup of shape `[B, F, dim]`.
 
-    It takes `ids`, `values` and, for jagged bags, `offsets`, as `fastfm.lookup` does.
+    Pass the lookup to an op, or call its `dense()` for a tensor. `forward` also takes `values` and, for
+    jagged bags, `offsets`, as `fastfm.lookup` does.
 
     Args:
-        field_sizes: the ids in each field. Or leave it out and give `num_embeddings` and `num_fields`,
-            for a table that all fields share, as hashed ids need.
+        field_sizes: how many ids each field has; they count from 0 in each. Or leave it out and give
+            `num_embeddings` and `num_fields`, for rows that all fields share, as hashed ids need.
         dim: the width of a row.
         padding_idx, bag_sizes, pool, sparse: as in `fastfm.lookup`.
-        std: of the normal distribution that rows start from.
+        std: the standard deviation of the normal distribution that rows start from.
+
+    Example:
+        >>> embedding = fastfm.nn.FieldEmbedding([100, 20, 5], dim=8)
+        >>> embedding.weight.shape
+        torch.Size([125, 8])
+        >>> x = embedding(torch.tensor([[99, 3, 0], [12, 19, 4]]))
+        >>> x.dense().shape, fastfm.fm(x).shape
+        (torch.Size([2, 3, 8]), torch.Size([2]))
     """
 
     def __init__(
@@ -93,7 +102,17 @@ class FieldEmbedding(Unscriptable):
 
 
 class FactorizationMachine(Unscriptable):
-    """Ids to `[B]` logits: a bias, the first-order term and all pairs. Options go to `FieldEmbedding`."""
+    """`[B, F]` ids to `[B]` logits: a bias, a weight for each id, and the dot products of all pairs.
+
+    `field_sizes`, `dim`, other keywords and the arguments of `forward` are those of `FieldEmbedding`.
+    `bias=False` leaves out the bias.
+
+    Example:
+        >>> model = fastfm.nn.FactorizationMachine([100, 20, 5], dim=8)
+        >>> _ = torch.nn.init.ones_(model.embedding.weight)  # the bias and the ids' weights start at 0
+        >>> model(torch.tensor([[99, 3, 0], [12, 19, 4]])).tolist()  # three pairs, each with a product of 8
+        [24.0, 24.0]
+    """
 
     def __init__(
         self, field_sizes: Iterable[int] | None = None, dim: int = 16, bias: bool = True, **options: Any

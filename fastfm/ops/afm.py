@@ -73,15 +73,27 @@ _OP = Op(
 
 
 def afm(x: Embeddings, weight: Tensor, bias: Tensor, projection: Tensor, *, dropout: float = 0.0) -> Tensor:
-    """`[B, D]`: the sum over field pairs i < j of `a * x_i * x_j`.
+    """The attentional factorization machine's pooling: a weighted mean of the pairs' products.
 
-    `a` is the softmax over a sample's pairs of `projection @ relu(weight @ (x_i * x_j) + bias)`.
+    The pair of fields i < j has the product `p = x[b, i] * x[b, j]` and the score
+    `projection @ relu(weight @ p + bias)`. Its attention is the softmax of the scores over a sample's pairs.
 
     Args:
         x: `[B, F, D]` embeddings, or a lookup.
         weight, bias, projection: `[A, D]`, `[A]` and `[A]`, for an attention network of width A.
-        dropout: the chance that a pair's `a` is zeroed; the others are scaled up. It follows torch's seed.
-            Pass 0 when evaluating.
+        dropout: the chance that a pair's attention is zeroed; the others are scaled up. It follows torch's
+            seed. Pass 0 when evaluating.
+
+    Returns:
+        `[B, D]`: the sum over the pairs of their attention times `p`.
+
+    Example:
+        >>> x = torch.tensor([[[1.], [2.], [4.]]])  # the products are 2, 4 and 8
+        >>> weight, bias = torch.ones(1, 1), torch.zeros(1)
+        >>> fastfm.afm(x, weight, bias, torch.zeros(1))  # equal scores give the mean
+        tensor([[4.6667]])
+        >>> fastfm.afm(x, weight, bias, torch.tensor([10.]))  # the largest score takes all the attention
+        tensor([[8.]])
     """
     batch, fields, dim = check_embeddings(x)
     check_pair_fields(fields)

@@ -40,12 +40,26 @@ _OP = Op(Definition("bilinear", ("x", "weight"), BilinearOptions, _plain, None, 
 
 
 def bilinear(x: Embeddings, weight: Tensor, *, per: str = "pair", reduce: str = "all") -> Tensor:
-    """`(x_i @ W) * x_j` for each pair of fields i < j, in the order of `torch.triu_indices`.
+    """`(x[b, i] @ W) * x[b, j]` for each pair of fields i < j, where W is a `[D, D]` matrix.
 
     Args:
         x: `[B, F, D]` embeddings, or a lookup.
-        weight: `[P, D, D]` if `per` is "pair", `[F, D, D]` for "field" (W is that of i), `[D, D]` for "all".
-        reduce: "all" sums to `[B]` (FmFM), "pair" to `[B, P]` (outer PNN); "none" is `[B, P, D]` (FiBiNET).
+        weight: the matrices, shaped as `per` says.
+        per: "pair" takes `[P, D, D]`, a matrix for each pair. "field" takes `[F, D, D]`, and the pair (i, j)
+            uses `weight[i]`. "all" takes one `[D, D]` matrix.
+        reduce: "all" sums over the pairs and D (FmFM), "pair" over D alone (the outer-product network),
+            and "none" over neither (FiBiNET).
+
+    Returns:
+        `[B]`, `[B, P]` or `[B, P, D]` respectively. The P pairs are in the order of `torch.triu_indices`.
+
+    Example:
+        >>> x = torch.tensor([[[1., 2.], [3., 4.]]])
+        >>> swap = torch.tensor([[0., 1.], [1., 0.]])
+        >>> fastfm.bilinear(x, swap, per="all", reduce="none")  # [2, 1] * [3, 4]
+        tensor([[[6., 4.]]])
+        >>> fastfm.bilinear(x, swap, per="all")
+        tensor([10.])
     """
     _, fields, dim = check_embeddings(x)
     check_pair_fields(fields)

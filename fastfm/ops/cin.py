@@ -42,12 +42,23 @@ _OP = Op(
 
 
 def cin(x: Embeddings, hidden: Tensor | None, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`[B, O, D]`: the sum over f and h of `weight[o, f, h] * x[b, f, d] * hidden[b, h, d]`, plus `bias[o]`.
+    """One layer of xDeepFM's compressed interaction network, with no activation.
+
+    Each field of `x` is multiplied elementwise by each feature map of `hidden`. Each of the O new maps is a
+    weighted sum of those F * H products.
 
     Args:
         x: `[B, F, D]` embeddings, or a lookup.
-        hidden: `[B, H, D]`, the layer before; or None in the first layer, for `x` itself.
+        hidden: `[B, H, D]`, the result of the layer before; or None in the first layer, for `x` itself.
         weight, bias: `[O, F, H]` and `[O]`.
+
+    Returns:
+        `[B, O, D]`: the sum over f and h of `weight[o, f, h] * x[b, f] * hidden[b, h]`, plus `bias[o]`.
+
+    Example:
+        >>> x, hidden = torch.tensor([[[1., 2.], [3., 4.]]]), torch.tensor([[[10., 100.]]])
+        >>> fastfm.cin(x, hidden, torch.ones(1, 2, 1))  # (1 + 3) * 10, and (2 + 4) * 100
+        tensor([[[ 40., 600.]]])
     """
     batch, fields, dim = check_embeddings(x)
     width = fields

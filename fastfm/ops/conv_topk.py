@@ -82,14 +82,29 @@ def conv_topk(
     dilation: int = 1,
     order: str = "value",
 ) -> Tensor:
-    """`[B, C_out, k, D]`: the `k` largest of each column of a convolution along the field axis.
+    """CCPM's layer: convolve along the fields, keep the `k` largest results, and activate them.
+
+    The embeddings are an image with a row for each field and D columns. Each column is convolved and
+    selected from on its own.
 
     Args:
-        x: `[B, F, D]` embeddings, a lookup, or `[B, C_in, H, D]`.
-        weight: `nn.Conv2d`'s, `[C_out, C_in, height, 1]`.
+        x: `[B, F, D]` embeddings or a lookup, as one channel; or `[B, C_in, H, D]`.
+        weight, bias: `nn.Conv2d`'s, `[C_out, C_in, height, 1]` and `[C_out]`.
+        k: how many values to keep, at most the length of the convolved column.
         activation: None, "relu" or "tanh", applied to the selected values.
-        padding: "same" (the odd row goes below), "valid", "full", or rows of zeros on each side.
+        padding: "same" (an odd row of zeros goes below), "valid" (none), "full" (every overlap of filter
+            and column counts), or the number of rows of zeros on each side.
+        stride, dilation: along the fields, as in `nn.Conv2d`.
         order: as in `kmax_pool`, whose rules for ties, zeros and NaN hold here too.
+
+    Returns:
+        `[B, C_out, k, D]`.
+
+    Example:
+        >>> x = torch.tensor([1., 4., 2., 7.]).view(1, 4, 1)
+        >>> weight = torch.ones(1, 1, 2, 1)  # adds neighbours, which gives 5, 6 and 9
+        >>> fastfm.conv_topk(x, weight, k=2, padding="valid").tolist()
+        [[[[9.0], [6.0]]]]
     """
     shape = check_embeddings(
         x, (3,) if isinstance(x, Lookup) else (3, 4), "[B, F, D] or a [B, C_in, H, D] tensor"

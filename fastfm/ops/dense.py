@@ -16,7 +16,17 @@ _OP = Op(Definition("dense", ("x",), tuple, lambda x, options: x, _allocate, poo
 
 
 def dense(x: Lookup) -> Tensor:
-    """Run the gather: the `[B, F, D]` embeddings, differentiable."""
+    """Run the gather now, for code that needs the embeddings as a tensor, such as an MLP.
+
+    Returns:
+        `[B, F, D]`, or `[B, F, F, D]` for `ffm`'s tables, with gradients for the tables and for `values`.
+
+    Example:
+        >>> table = torch.tensor([[1., 2.], [3., 4.], [5., 6.]])
+        >>> fastfm.lookup(torch.tensor([[2, 0]]), table).dense()
+        tensor([[[5., 6.],
+                 [1., 2.]]])
+    """
     return _OP((x,), (), x.dtype)
 
 

@@ -40,11 +40,28 @@ _OP = Op(
 
 
 def ffm(x: Embeddings, linear: Tables | Lookup | None = None, *, reduce: str = "all") -> Tensor:
-    """The sum over field pairs i < j of <x[i, j], x[j, i]>, plus the first-order term as in `fm`.
+    """The field-aware factorization machine, in which an id has a separate vector for each other field.
+
+    `x[b, i, j]` is the vector that field i uses when it is paired with field j. So the pair i < j gives
+    `x[b, i, j] * x[b, j, i]`, and `x[b, i, i]` is not used.
 
     Args:
-        x: `[B, F, F, D]`, or a lookup whose rows are `[F, D]` or flat `[F * D]`, or one `by_partner`.
-        reduce: "all" gives `[B]`, "pair" gives `[B, P]`, and "none" the products, `[B, P, D]`.
+        x: `[B, F, F, D]`. Or a lookup in a `[V, F, D]` or `[V, F * D]` table, or in F tables of shape
+            `[V, D]` with `by_partner=True`.
+        linear: first-order weights, as in `fm`. It needs `reduce="all"`.
+        reduce: "all" sums over the pairs and D, "pair" over D alone, and "none" over neither.
+
+    Returns:
+        `[B]`, `[B, P]` or `[B, P, D]` respectively. The P pairs are in the order of `torch.triu_indices`.
+
+    Example:
+        >>> user = [[0., 0.], [1., 2.]]  # field 0 uses [1, 2] with field 1
+        >>> item = [[3., 4.], [0., 0.]]  # field 1 uses [3, 4] with field 0
+        >>> x = torch.tensor([[user, item]])
+        >>> fastfm.ffm(x)
+        tensor([11.])
+        >>> fastfm.ffm(x, reduce="none")
+        tensor([[[3., 8.]]])
     """
     _, fields, *row = check_embeddings(x, (3, 4) if isinstance(x, Lookup) else (4,), "[B, F, F, D]")
     if row[0] != fields if len(row) == 2 else row[0] % max(fields, 1):

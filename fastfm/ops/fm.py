@@ -53,17 +53,41 @@ _OP = Op(
 
 
 def fm(x: Embeddings, linear: Tables | Lookup | None = None) -> Tensor:
-    """`[B]`: the sum over field pairs i < j of <x_i, x_j>, plus the first-order term.
+    """The factorization machine: the sum of the dot products of all pairs of fields.
 
     Args:
-        x: `[B, F, D]` embeddings, or a lookup.
-        linear: `[V]` or `[V, 1]` weights, read with `x`'s ids and options, or a lookup of their own.
+        x: `[B, F, D]` embeddings (B samples, F fields, width D), or a lookup.
+        linear: adds the first-order term, the sum of one weight for each id. Give `[V]` or `[V, 1]` weights,
+            which are read with `x`'s ids and options, or a lookup of their own, which a tensor `x` requires.
+
+    Returns:
+        `[B]`: the sum over i < j of `x[b, i] @ x[b, j]`, plus the first-order term.
+
+    Example:
+        >>> table = torch.tensor([[1., 2.], [3., 4.], [5., 6.]])
+        >>> fastfm.fm(table[None])  # the three pairs give 11, 17 and 39
+        tensor([67.])
+        >>> x = fastfm.lookup(torch.tensor([[0, 1, 2]]), table)
+        >>> fastfm.fm(x, linear=torch.tensor([100., 200., 300.]))
+        tensor([667.])
     """
     check_embeddings(x)
     return _OP((x, first_order(x, linear)), _SUMMED, x.dtype)
 
 
 def bi_interaction(x: Embeddings) -> Tensor:
-    """`[B, D]`: the sum over field pairs i < j of x_i * x_j."""
+    """NFM's pooling: `fm` without the sum over the embedding's width.
+
+    Args:
+        x: `[B, F, D]` embeddings, or a lookup.
+
+    Returns:
+        `[B, D]`: the sum over fields i < j of the elementwise products `x[b, i] * x[b, j]`.
+
+    Example:
+        >>> x = torch.tensor([[[1., 2.], [3., 4.], [5., 6.]]])
+        >>> fastfm.bi_interaction(x)  # 1*3 + 1*5 + 3*5, and 2*4 + 2*6 + 4*6
+        tensor([[23., 44.]])
+    """
     check_embeddings(x)
     return _OP((x, None), _PER_DIM, x.dtype)

@@ -29,13 +29,21 @@ _OP = Op(
 
 
 def hofm(x: Embeddings, degree: int) -> Tensor:
-    """`[B]`: over every set of `degree` distinct fields, the sum over d of their product.
+    """The higher-order factorization machine: `fm` over sets of `degree` fields in place of pairs.
 
-    It takes time in proportion to F * `degree`, and subtracts nothing. With fewer fields the result is zero.
+    It takes time in proportion to F * `degree`.
 
     Args:
         x: `[B, F, D]` embeddings, or a lookup.
-        degree: 2 gives `fm`, 3 the triples, and so on.
+        degree: the fields in a set. 2 gives `fm`, 3 the triples alone, and more than F gives zero.
+
+    Returns:
+        `[B]`: the elementwise product of a set's embeddings, summed over D and over all the sets.
+
+    Example:
+        >>> x = torch.tensor([[[1., 2.], [3., 4.], [5., 6.]]])
+        >>> fastfm.hofm(x, 3)  # 1*3*5 + 2*4*6
+        tensor([63.])
     """
     _, fields, _ = check_embeddings(x)
     degree = as_int("degree", degree, 1)

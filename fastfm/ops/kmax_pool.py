@@ -62,9 +62,23 @@ _OP = Op(
 
 
 def kmax_pool(x: Embeddings, k: int, dim: int, *, order: str = "value") -> Tensor:
-    """Keep the `k` largest along `dim`: largest first ("value"), or as they stood ("position").
+    """Keep the `k` largest values along the axis `dim`.
 
-    The lower position wins a tie, the two zeros are equal, and every NaN counts as largest.
+    The lower position wins a tie, 0.0 and -0.0 are equal, and every NaN counts as largest.
+
+    Args:
+        x: a tensor of any shape, of floats, signed integers or uint8; or a lookup.
+        order: "value" puts the largest first, and "position" keeps the order that they had in `x`.
+
+    Returns:
+        The values, shaped like `x` but with size `k` along `dim`.
+
+    Example:
+        >>> x = torch.tensor([[3., 1., 5., 4.]])
+        >>> fastfm.kmax_pool(x, 3, dim=1)
+        tensor([[5., 4., 3.]])
+        >>> fastfm.kmax_pool(x, 3, dim=1, order="position")
+        tensor([[3., 5., 4.]])
     """
     if isinstance(x, Lookup):
         x = x.dense()
@@ -83,9 +97,17 @@ def kmax_pool(x: Embeddings, k: int, dim: int, *, order: str = "value") -> Tenso
 
 
 def kmax_schedule(num_fields: int, num_layers: int, last: int = 3, minimum: int = 1) -> tuple[int, ...]:
-    """The CCPM paper's k for each layer: `int((1 - (i / l) ** (l - i)) * n)`, and `last` for the last.
+    """How many values each layer of a CCPM keeps, by the paper's formula.
 
-    Each is at least `minimum`, and never above the k before it or `num_fields`.
+    Layer i of l, counted from 1, keeps `int((1 - (i / l) ** (l - i)) * num_fields)`, and the last keeps
+    `last`. Each k is raised to `minimum`, and then cut to the k before it and to `num_fields`.
+
+    Returns:
+        A tuple with a k for each layer.
+
+    Example:
+        >>> fastfm.kmax_schedule(39, 2)  # half of 39, then `last`
+        (19, 3)
     """
     k = fields = as_int("num_fields", num_fields, 1)
     layers = as_int("num_layers", num_layers, 1)

@@ -60,13 +60,23 @@ _OP = Op(
 def pairwise_dot(
     x: Embeddings, *, first: Tensor | None = None, order: str = "triu", diagonal: bool = False
 ) -> Tensor:
-    """`[B, P]`: each <x_i, x_j>.
+    """The dot product of each pair of fields, as in DLRM and the inner-product network.
 
     Args:
         x: `[B, F, D]` embeddings, or a lookup.
-        first: `[B, D]`, joins as field 0 (DLRM's dense features).
+        first: `[B, D]`, one more field that goes before the others, such as DLRM's dense features.
         order: list the pairs as `torch.triu_indices` ("triu") or `torch.tril_indices` ("tril") does.
-        diagonal: include each <x_i, x_i>.
+        diagonal: also list each field's dot product with itself.
+
+    Returns:
+        `[B, P]`. For n fields, `first` included, P is n(n - 1) / 2, or n(n + 1) / 2 with `diagonal`.
+
+    Example:
+        >>> x = torch.tensor([[[1., 2.], [3., 4.], [5., 6.]]])
+        >>> fastfm.pairwise_dot(x)  # the pairs (0, 1), (0, 2) and (1, 2)
+        tensor([[11., 17., 39.]])
+        >>> fastfm.pairwise_dot(x, first=torch.tensor([[1., 0.]]))
+        tensor([[ 1.,  3.,  5., 11., 17., 39.]])
     """
     batch, fields, dim = check_embeddings(x)
     check_pair_fields(fields)
@@ -79,7 +89,21 @@ def pairwise_dot(
 
 
 def fwfm(x: Embeddings, pair_weight: Tensor, linear: Tables | Lookup | None = None) -> Tensor:
-    """`[B]`: `pairwise_dot(x) @ pair_weight`, plus the first-order term as in `fm`."""
+    """The field-weighted factorization machine: `fm` with a weight for each pair of fields.
+
+    Args:
+        x: `[B, F, D]` embeddings, or a lookup.
+        pair_weight: `[F(F - 1) / 2]`, in the order of `torch.triu_indices`.
+        linear: first-order weights, as in `fm`.
+
+    Returns:
+        `[B]`: `pairwise_dot(x) @ pair_weight`, plus the first-order term.
+
+    Example:
+        >>> x = torch.tensor([[[1., 2.], [3., 4.], [5., 6.]]])
+        >>> fastfm.fwfm(x, torch.tensor([1., 0., 2.]))  # 1*11 + 0*17 + 2*39
+        tensor([89.])
+    """
     _, fields, _ = check_embeddings(x)
     check_pair_fields(fields)
     check_companion("pair_weight", pair_weight, (fields * (fields - 1) // 2,), x.dtype)

@@ -17,9 +17,21 @@ def clip_grad_norm_(
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
 ) -> Tensor:
-    """As `torch.nn.utils.clip_grad_norm_`, with each sparse gradient counted as its dense form.
+    """`torch.nn.utils.clip_grad_norm_` for dense and sparse gradients together, of any shapes.
 
-    Returns the norm before clipping.
+    A sparse gradient counts as its dense form would, and stays sparse. It is replaced and not scaled in
+    place, as is a dense gradient that shares memory with another, so read `param.grad` again afterwards.
+
+    Returns:
+        The norm of all the gradients before clipping, as a tensor of one number.
+
+    Example:
+        >>> table = torch.nn.Embedding(3, 1, sparse=True)
+        >>> table(torch.tensor([0, 0, 0, 2, 2, 2, 2])).sum().backward()  # the gradients are 3, none and 4
+        >>> fastfm.optim.clip_grad_norm_(table.parameters(), max_norm=1.0)
+        tensor(5.)
+        >>> table.weight.grad.to_dense().flatten()
+        tensor([0.6000, 0.0000, 0.8000])
     """
     if not float(norm_type) > 0:
         raise ValueError(f"norm_type must be positive, got {norm_type}")

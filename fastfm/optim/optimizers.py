@@ -14,7 +14,19 @@ from fastfm.optim.plain import follow_leader, with_sign_and_decay
 
 
 class SGD(Optimizer):
-    """`torch.optim.SGD`. Momentum is for dense gradients only; weight decay reaches touched rows only."""
+    """`torch.optim.SGD`, for parameters of any shape with dense or sparse gradients.
+
+    A sparse gradient updates and decays only the rows that it names. Momentum would move the other rows, so
+    it is refused there: put such tables in a parameter group with `momentum=0`.
+
+    Example:
+        >>> table = torch.nn.Embedding.from_pretrained(torch.ones(3, 1), freeze=False, sparse=True)
+        >>> optimizer = fastfm.optim.SGD(table.parameters(), lr=0.25)
+        >>> table(torch.tensor([0, 0, 2])).sum().backward()  # the rows' gradients are 2, none and 1
+        >>> optimizer.step()
+        >>> table.weight.detach().flatten()
+        tensor([0.5000, 1.0000, 0.7500])
+    """
 
     rule, telltale = "sgd", "nesterov"
 
@@ -68,9 +80,20 @@ class SGD(Optimizer):
 
 
 class Adagrad(Optimizer):
-    """`torch.optim.Adagrad`. Weight decay reaches touched rows only.
+    """`torch.optim.Adagrad`, for parameters of any shape with dense or sparse gradients.
 
-    With `rowwise`, a table with sparse gradients keeps one sum a row, of the row's mean squared gradient.
+    A sparse gradient updates and decays only the rows that it names. With `rowwise`, a `[V, D]` table with
+    sparse gradients keeps `[V]` sums, of each row's mean squared gradient, in place of `[V, D]`.
+
+    Example:
+        >>> table = torch.nn.Embedding.from_pretrained(torch.ones(3, 2), freeze=False, sparse=True)
+        >>> optimizer = fastfm.optim.Adagrad(table.parameters(), lr=0.25, rowwise=True)
+        >>> table(torch.tensor([0, 0, 2])).sum().backward()  # the rows' gradients are 2, none and 1
+        >>> optimizer.step()
+        >>> optimizer.state[table.weight]["sum"]
+        tensor([4., 0., 1.])
+        >>> table.weight.detach()[:, 0]
+        tensor([0.7500, 1.0000, 0.7500])
     """
 
     rule, telltale = "adagrad", "lr_decay"
@@ -112,9 +135,18 @@ class Adagrad(Optimizer):
 
 
 class Adam(Optimizer):
-    """`torch.optim.Adam` for dense gradients, and `SparseAdam` for sparse ones.
+    """`torch.optim.Adam` for dense gradients and `SparseAdam` for sparse ones, in one optimizer.
 
-    Weight decay reaches touched rows only. With `decoupled_weight_decay` it is AdamW's.
+    A sparse gradient changes the weights and the moments only of the rows that it names, and weight decay
+    reaches only those. With `decoupled_weight_decay` the decay is AdamW's. There is no `amsgrad`.
+
+    Example:
+        >>> table = torch.nn.Embedding.from_pretrained(torch.ones(3, 1), freeze=False, sparse=True)
+        >>> optimizer = fastfm.optim.Adam(table.parameters(), lr=0.25)
+        >>> table(torch.tensor([0, 0, 2])).sum().backward()
+        >>> optimizer.step()  # Adam's first step moves a weight by lr; row 1 was not read
+        >>> table.weight.detach().flatten()
+        tensor([0.7500, 1.0000, 0.7500])
     """
 
     rule, telltale = "adam", "betas"
@@ -156,11 +188,24 @@ class Adam(Optimizer):
 
 
 class FTRL(Optimizer):
-    """FTRL-proximal (McMahan et al., 2013), whose `l1` leaves weights at exactly zero.
+    """FTRL-proximal (McMahan et al., 2013), whose `l1` leaves weak weights at exactly zero.
 
-    A weight's rate is `lr / (beta + sqrt(its summed squared gradients))`. `l1` and `l2` weigh against the sum
-    of all gradients so far, whereas `weight_decay` joins each gradient, in touched rows only. Weights that do
+    It takes parameters of any shape. A sparse gradient updates only the rows that it names. Weights that do
     not start at zero go on from where they are.
+
+    Args:
+        lr, beta: a weight's rate is `lr / (beta + sqrt(the sum of its squared gradients))`.
+        l1, l2: penalties against the sum of the losses of all steps so far. A weight that starts at zero
+            stays there until the sum of its gradients is larger in size than `l1`.
+        weight_decay: adds that multiple of the weight to each step's gradient, as in torch.
+
+    Example:
+        >>> weight = torch.zeros(2, requires_grad=True)
+        >>> optimizer = fastfm.optim.FTRL([weight], lr=1.0, beta=1.0, l1=1.0)
+        >>> weight.grad = torch.tensor([0.5, -3.0])
+        >>> optimizer.step()  # 0.5 is within l1; the other weight moves by (3 - l1) / (beta + 3)
+        >>> weight.tolist()
+        [0.0, 0.5]
     """
 
     rule, telltale = "ftrl", "l1"

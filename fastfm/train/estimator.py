@@ -110,7 +110,23 @@ class Estimator(BaseEstimator):
 
     @torch.inference_mode(False)
     def fit(self, X: Any, y: Any, eval_set: Any = None, sample_weight: Any = None) -> Self:
-        """Train a new model. `eval_set` is `(X, y)` or `(X, y, sample_weight)`. Errors keep the old one."""
+        """Train a new model, and return the estimator. After an error it keeps the model that it had.
+
+        Args:
+            X: N rows, as a pandas, Polars or Arrow table, a dict of columns, a list of rows, an array or a
+                SciPy sparse matrix.
+            y: `[N]` labels, or a regressor's targets.
+            eval_set: `(X, y)` or `(X, y, sample_weight)`, the rows that decide when to stop. Without it,
+                `validation_fraction` of the rows are held out.
+            sample_weight: `[N]`. Rows of weight 0 are left out.
+
+        Example:
+            >>> X, y = {"site": ["news", "shop"] * 50}, [0, 1] * 50
+            >>> later = {"site": ["shop", "news", "news"]}, [1, 0, 0]
+            >>> model = fastfm.train.CTRClassifier().fit(X, y, eval_set=later)
+            >>> model.history_[model.best_index_]["auc"]
+            1.0
+        """
         self._schedule()  # a bad setting is named before the data is read
         rng, table = self._generator(0), _first_table(X)
         classes = self._find_classes(y, table.shape[0])
@@ -197,43 +213,118 @@ class Estimator(BaseEstimator):
         return self._keep(replace(fitted, history=[*fitted.history, entry], best_index=len(fitted.history)))
 
     def encode(self, X: Any) -> tuple[Tensor, ...]:
-        """Tensors such that `model_(*encoded)` is the raw output, also after export.
+        """Turn the N rows of `X` into the arguments of the torch module `model_`, or of its export.
 
-        They are `(ids,)`, or `(ids, values, offsets)` for a model with bags or of sparse rows.
+        Returns:
+            A tuple such that `model_(*encoded)` is the `[N]` raw output: a classifier's log-odds, or a
+            regressor's prediction. It is `(ids,)`, with `[N, columns]` table rows. A model with bags or of
+            a sparse matrix gives `(ids, values, offsets)`, as `fastfm.lookup` takes jagged bags.
+
+        Example:
+            >>> model = fastfm.train.FMRegressor().fit({"film": ["up", "jaws"] * 50}, [5, 1] * 50)
+            >>> (ids,) = model.encode({"film": ["up", "jaws"]})
+            >>> ids.shape
+            torch.Size([2, 1])
+            >>> model.model_(ids).round().tolist()
+            [5.0, 1.0]
         """
         return self._checked().encode(X).arguments
 
     def embeddings(self, column: Any, values: Any) -> np.ndarray:
-        """`[len(values), dim]`: the vectors that these cells of `column` read; zeros for an unseen value.
+        """The learned vectors of some raw `values` of `column`. An unseen value gives zeros.
 
-        FFM gives `[len(values), columns, dim]`, a vector for each column met.
+        For a model of a sparse matrix, `column` is a column's number and `values` are entries of it.
+
+        Returns:
+            `[len(values), dim]`. FFM gives `[len(values), columns, dim]`: the vector that each value uses
+            with each column, in the order of `feature_names_in_`.
+
+        Example:
+            >>> model = fastfm.train.FMRegressor(dim=2).fit({"film": ["up", "jaws"] * 50}, [5, 1] * 50)
+            >>> vectors = model.embeddings("film", ["up", "jaws", "unheard of"])
+            >>> vectors.shape, vectors[2].tolist()
+            ((3, 2), [0.0, 0.0])
         """
         return inspection.embeddings(self._checked(), column, values)
 
     def pair_importance(self, X: Any) -> pd.DataFrame:
-        """Column by column: the mean over `X` of the size of what each pair adds to the raw output."""
+        """How much each pair of columns adds to the raw output, as a mean absolute value over `X`'s rows.
+
+        It is for "fm", "ffm", "fwfm", "fmfm" and "afm", and the second-order part of "hofm" and "deepfm".
+
+        Returns:
+            A symmetric `[columns, columns]` DataFrame, labelled by name, with zeros on its diagonal.
+
+        Example:
+            >>> X = {"user": ["ann", "ann", "bo", "bo"] * 50, "film": ["up", "jaws"] * 100}
+            >>> y = [5, 1, 1, 5] * 50  # each pair adds 2 to the mean of 3, or takes 2 away
+            >>> model = fastfm.train.FMRegressor(random_state=0).fit(X, y)
+            >>> model.pair_importance(X).round()
+                  user  film
+            user   0.0   2.0
+            film   2.0   0.0
+        """
         return inspection.pair_importance(self._checked(), X)
 
     def prepare_candidates(self, candidates: Any) -> ranking.Candidates:
-        """The candidates' share of the work, for `score_candidates` to use until the next fit."""
+        """Do the candidates' share of `score_candidates` once, for many calls.
+
+        Args:
+            candidates: a table of N rows with some of the model's columns.
+
+        Returns:
+            An object to pass in place of that table. After another fit it is refused.
+
+        Example:
+            >>> X = {"user": ["ann", "ann", "bo", "bo"] * 50, "film": ["up", "jaws"] * 100}
+            >>> model = fastfm.train.FMRegressor(random_state=0).fit(X, [5, 1, 2, 4] * 50)
+            >>> films = model.prepare_candidates({"film": ["up", "jaws"]})
+            >>> model.score_candidates({"user": ["bo"]}, films).round().tolist()
+            [[2.0, 4.0]]
+        """
         return ranking.prepare(self._checked(), candidates)
 
     def score_candidates(self, context: Any, candidates: Any) -> np.ndarray:
-        """`[U, N]` raw outputs, from frames of U and N rows that hold the columns between them.
+        """Score each of U contexts, such as users, with each of N candidates, such as items.
 
-        `candidates` may be what `prepare_candidates` returned.
+        Args:
+            context: a table of U rows with some of the model's columns.
+            candidates: a table of N rows with all the others, or what `prepare_candidates` made of it.
+
+        Returns:
+            `[U, N]` raw outputs: a classifier's log-odds, or a regressor's predictions.
+
+        Example:
+            >>> X = {"user": ["ann", "ann", "bo", "bo"] * 50, "film": ["up", "jaws"] * 100}
+            >>> model = fastfm.train.FMRegressor(random_state=0).fit(X, [5, 1, 2, 4] * 50)
+            >>> model.score_candidates({"user": ["ann", "bo"]}, {"film": ["up", "jaws"]}).round().tolist()
+            [[5.0, 1.0], [2.0, 4.0]]
         """
         return ranking.score(self._checked(), context, candidates)
 
     def save(self, path: str | os.PathLike) -> None:
-        """Write one safetensors file, atomically. The optimizer's state is not kept."""
+        """Write the settings, the encoding and the weights to one safetensors file, for `load`.
+
+        `path` is replaced whole or not at all. The optimizer's state is not kept.
+
+        Example:
+            >>> model = fastfm.train.FMRegressor().fit({"film": ["up", "jaws"] * 50}, [5, 1] * 50)
+            >>> model.save("films.safetensors")
+        """
         description, arrays = self._checked().pack()
         storage.write(path, self._format, {**description, "params": network.plain(self._saved())}, arrays)
 
     @classmethod
     @torch.inference_mode(False)  # so that the weights can be trained further
     def load(cls, path: str | os.PathLike, device: torch.device | str | None = None) -> Self:
-        """Read what `save` wrote, onto `device`: by default the GPU where there is one."""
+        """Return the fitted estimator that `save` wrote, on `device`: by default the GPU where there is one.
+
+        Example:
+            >>> from fastfm.train import FMRegressor
+            >>> FMRegressor().fit({"film": ["up", "jaws"] * 50}, [5, 1] * 50).save("films.safetensors")
+            >>> FMRegressor.load("films.safetensors").predict([{"film": "jaws"}]).round().tolist()
+            [1.0]
+        """
         description, arrays = storage.read(path, cls._format)
         fitted, params = Fitted.unpack(description, arrays, choose_device(device)), description["params"]
         if isinstance(params.get("class_weight"), list):

@@ -1,4 +1,4 @@
-"""(column, value) to a 32-bit key, by MurmurHash3_x86_32. docs/classifier.md defines it; it never changes."""
+"""(column, value) to a 32-bit key, by MurmurHash3_x86_32. docs/formats.md defines it; it never changes."""
 
 import functools
 from itertools import repeat
@@ -16,9 +16,21 @@ MAX_BUCKETS = 2**31 - 2
 
 
 def hash_features(frame: Any, buckets: int) -> np.ndarray:
-    """`[rows, columns]` int64: each cell's bucket, from its column's name and its value.
+    """Hash each cell of a table to a bucket, from its column's name and its value.
 
     The result is the same in every process and release, and however pandas typed the column.
+
+    Args:
+        frame: N rows and F columns of raw values: a DataFrame, a dict of columns, a list of rows or an array.
+        buckets: how many buckets all the columns share, at most 2^31 - 2.
+
+    Returns:
+        An `[N, F]` int64 array of ids from 0 to `buckets - 1`, for a model with `num_embeddings=buckets`.
+
+    Example:
+        >>> frame = {"site": ["news", "shop", "news"], "hour": [7, "007", 7.0]}
+        >>> fastfm.train.hash_features(frame, 1000).tolist()
+        [[274, 140], [776, 140], [274, 140]]
     """
     buckets, frame = check_buckets(buckets), as_frame(frame, "frame")
     result = np.empty(frame.shape[::-1], np.int64)

@@ -15,12 +15,19 @@ from fastfm.train.objectives import SquaredError
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class FMRegressor(RegressorMixin, Estimator):
-    """A model of a number, such as a rating, over a raw DataFrame or a sparse matrix. It fits squared error.
+    """A scikit-learn regressor for a number, such as a rating, over raw columns or a sparse matrix.
 
+    `X` has N rows of raw values, which need no encoding, and `y` has their N targets. It fits squared error.
     `fastfm.train.estimator.Estimator` lists the other settings, and the attributes.
 
     Args:
         metric: "rmse" or "mae", which early stopping watches.
+
+    Example:
+        >>> X = {"user": ["ann", "ann", "bo", "bo"] * 50, "film": ["up", "jaws"] * 100}
+        >>> model = fastfm.train.FMRegressor(random_state=0).fit(X, [5, 1, 2, 4] * 50)
+        >>> model.predict({"user": ["ann", "bo"], "film": ["up", "up"]}).round().tolist()
+        [5.0, 2.0]
     """
 
     metric: str = "rmse"
@@ -28,11 +35,29 @@ class FMRegressor(RegressorMixin, Estimator):
     _format, _objective = storage.REGRESSOR, SquaredError()
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """One pass over a chunk, going on from any earlier fit. An error or Ctrl-C undoes the chunk."""
+        """Make one pass over a chunk of rows, going on from any earlier fit, and return the estimator.
+
+        It takes N rows, their `[N]` targets and their `[N]` weights. An error or Ctrl-C undoes the chunk.
+
+        Example:
+            >>> model = fastfm.train.FMRegressor(random_state=0)
+            >>> for stars in ([5, 1], [4, 2]):
+            ...     model = model.partial_fit({"film": ["up", "jaws"] * 50}, stars * 50)
+            >>> len(model.history_)  # an entry for each chunk
+            2
+        """
         return self._fit_chunk(X, y, None, sample_weight)
 
     def predict(self, X: Any) -> np.ndarray:
-        """`[N]`. Columns are matched by name, and others are ignored."""
+        """`[N]`: the predicted target for each of the N rows of `X`.
+
+        Columns are matched by name, and others are ignored. For one row, a dict in a list is the fast way.
+
+        Example:
+            >>> model = fastfm.train.FMRegressor().fit({"film": ["up", "jaws"] * 50}, [5, 1] * 50)
+            >>> model.predict([{"film": "up"}]).round().tolist()
+            [5.0]
+        """
         return self._outputs(X)
 
     def _find_classes(self, y: Any, rows: int) -> None:

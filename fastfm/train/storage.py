@@ -1,4 +1,4 @@
-"""The model file: safetensors, with JSON and a checksum in its metadata. docs/classifier.md defines it."""
+"""The model file: safetensors, with JSON and a checksum in its metadata. docs/formats.md defines it."""
 
 import hashlib
 import json
