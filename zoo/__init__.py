@@ -1,1 +1,1 @@
-"""Other libraries and their models, which both the tests and the benchmarks compare against."""
+"""Other libraries, their models and some data, which both the tests and the benchmarks use."""

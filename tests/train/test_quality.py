@@ -9,10 +9,10 @@ from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
-from benchmarks.accuracy import GENERATED, adult, avazu, criteo, logistic_scores, scores, split
 from fastfm.selfcheck.planted import planted_clicks
 from fastfm.train import CTRClassifier, FMRegressor
 from fastfm.train.network import MODELS
+from zoo.tables import GENERATED, adult, avazu, criteo, logistic_scores, scores, split
 
 
 def auc_of(model, X, y, test, labels):
