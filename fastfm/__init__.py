@@ -4,7 +4,7 @@ import importlib
 import sys
 from types import ModuleType
 
-from fastfm import models, nn, optim, reference
+from fastfm import distributed, models, nn, optim, reference
 from fastfm.dispatch.backends import backend
 from fastfm.integrations import fuse
 from fastfm.lookups.arguments import lookup
@@ -30,6 +30,7 @@ __all__ = [
     "bilinear",
     "cin",
     "conv_topk",
+    "distributed",
     "ffm",
     "fm",
     "fuse",

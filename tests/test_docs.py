@@ -11,7 +11,6 @@ import torch
 
 import fastfm
 import fastfm.distributed
-from fastfm.dispatch.backends import backend_for
 from zoo.libraries import PEERS, require
 
 ROOT = Path(__file__).parents[1]
@@ -36,7 +35,7 @@ PAGES = {page: code for page, text in TEXTS.items() if (code := blocks(text))}
 
 def public_objects():
     """Every exported function and class, and the methods that are not torch's or scikit-learn's."""
-    found = [fastfm.Lookup.dense, backend_for]
+    found = [fastfm.Lookup.dense]
     for module in (fastfm, fastfm.nn, fastfm.models, fastfm.optim, fastfm.train, fastfm.distributed):
         found += filter(callable, (getattr(module, name) for name in module.__all__))
     for owner in (fastfm.train.CTRClassifier, fastfm.train.FMRegressor, fastfm.models.FM):

@@ -108,9 +108,15 @@ _forced = _from_environment  # a plain global, because torch.compile cannot trac
 
 @contextmanager
 def backend(name: str) -> Iterator[None]:
-    """Force "triton", "numba" or "torch", in every thread. A backward pass uses the backend of its forward.
+    """Inside a `with` block, force every op onto "triton", "numba" or "torch" (plain PyTorch).
 
-    Where blocks overlap, the latest that is still open decides.
+    It holds for every thread, and where blocks overlap, the latest that is still open decides. A call that
+    the backend cannot run raises `RuntimeError`. A backward pass uses the backend of its forward.
+
+    Example:
+        >>> with fastfm.backend("torch"):
+        ...     fastfm.fm(torch.tensor([[[1., 2.], [3., 4.]]]))
+        tensor([11.])
     """
     global _forced
     check_choice("backend", name, _NAMES)

@@ -36,20 +36,39 @@ def lookup(
     offsets: Tensor | None = None,
     num_fields: int | None = None,
 ) -> Lookup:
-    """Describe a gather, for an op to fuse into its kernel.
+    """Describe a gather of embeddings without running it, so that an op can run it inside its own kernel.
+
+    B is the batch, F the fields, V a table's rows and D their width.
 
     Args:
         ids: `[B, F]` integers, or `[B, sum(bag_sizes)]`; `[n]` with `offsets`; or a `KeyedJaggedTensor`.
-        table: a `[V, D]` tensor, `nn.Embedding` or `nn.EmbeddingBag`, or one per field.
-        field_sizes: the table holds the fields one after another, and ids count from 0 in each.
+        table: a `[V, D]` tensor, `nn.Embedding` or `nn.EmbeddingBag`, or a sequence with one per field.
+        field_sizes: how many ids each field has. The one table then holds field 0's rows, then field 1's and
+            so on, and ids count from 0 in each field.
         values: floats shaped like `ids`, multiplied onto the rows.
         padding_idx: the id that means "absent": a zero row and no gradient. One, or one per field.
-        bag_sizes: how many columns of `ids` pool into each field.
+        bag_sizes: how many neighbouring columns of `ids` pool into each field.
         pool: "sum", or "mean" over the ids that are not padding. One, or one per field.
         sparse: whether table gradients are sparse. By default an `nn.Embedding` decides, else dense.
-        by_partner: for `ffm`: table j of F holds what every id shows to field j.
-        offsets: `[F * B + 1]`, for jagged bags: bag (f, b) runs from `offsets[f * B + b]` to the next offset.
-        num_fields: F for jagged bags, where neither `field_sizes` nor a list of tables tells it.
+        by_partner: for `ffm`. `table` is F tables of shape `[V, D]`, and every id is read from all of them:
+            `x[b, i, j]`, the vector that field i uses with field j, is the row of `ids[b, i]` in `table[j]`.
+        offsets: `[F * B + 1]`, for bags of any length: field f of sample b pools
+            `ids[offsets[f * B + b] : offsets[f * B + b + 1]]`.
+        num_fields: F for such bags, where neither `field_sizes` nor a list of tables tells it.
+
+    Returns:
+        A `Lookup` that every op takes in place of `[B, F, D]` embeddings (`[B, F, F, D]` with `by_partner`).
+
+    Example:
+        >>> table = torch.tensor([[1.], [2.], [10.], [20.], [30.]])
+        >>> x = fastfm.lookup(torch.tensor([[1, 2]]), table, field_sizes=[2, 3])  # rows 1 and 2 + 2
+        >>> x.dense().tolist()
+        [[[2.0], [30.0]]]
+        >>> fastfm.fm(x)
+        tensor([60.])
+        >>> ids = torch.tensor([[0, 2, 3, -1]])  # one id, then a bag of up to three
+        >>> fastfm.lookup(ids, table, bag_sizes=[1, 3], padding_idx=-1, pool="mean").dense().tolist()
+        [[[1.0], [15.0]]]
     """
     if not isinstance(ids, Tensor) and is_keyed(ids):
         ids, offsets, weights, num_fields, table = open_keyed(ids, table)

@@ -15,7 +15,20 @@ from fastfm.lookups.planning import cached_layout, plan_layout
 
 @dataclass(eq=False)
 class Lookup:
-    """Made by `fastfm.lookup`. Each op that takes it reads the tables as they are at that moment."""
+    """A gather that has not run yet, made by `fastfm.lookup`. It stands for `[B, F, D]` embeddings.
+
+    Pass it to an op, or call `dense()` for the tensor. Each of those reads the tables as they are at that
+    moment. `shape`, `dtype` and `device` are those of `dense()`.
+
+    Example:
+        >>> table = torch.ones(10, 4)
+        >>> x = fastfm.lookup(torch.tensor([[1, 2], [3, 4], [5, 6]]), table)
+        >>> x.shape
+        (3, 2, 4)
+        >>> table *= 2  # the op sees this
+        >>> fastfm.fm(x)
+        tensor([16., 16., 16.])
+    """
 
     ids: Tensor
     values: Tensor | None

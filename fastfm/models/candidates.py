@@ -3,7 +3,7 @@
 In FM, FwFM and FFM a logit is what each side scores alone, plus the dot product of a vector from each.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -12,13 +12,17 @@ import torch
 from torch import Tensor, nn
 
 from fastfm.common.checks import describe
-from fastfm.common.torch_internals import is_intercepted, version_of
+from fastfm.common.torch_internals import is_intercepted
+from fastfm.lookups.arguments import lookup
+from fastfm.lookups.lookup import Lookup
+from fastfm.models.versions import versions_of
+from fastfm.nn import FieldEmbedding
 
 _PIECE = 1 << 22  # numbers in the embeddings of one piece
 
 
 class Side(NamedTuple):
-    alone: Tensor  # [B]: the logit with the other side's fields blank; the bias is in one side only
+    alone: Tensor  # [B]: the logit of its own fields; the bias is in one side only
     vectors: Tensor  # [B, K]
 
 
@@ -27,13 +31,13 @@ class Candidates:
     """Made by a model's `prepare_candidates`."""
 
     model: Any
-    versions: list[tuple[int, int]]  # of its weights, when `side` was worked out
+    versions: list[tuple]  # of its weights, when `side` was worked out
     ids: Tensor
     side: Side | None
 
 
 class ScoresCandidates:
-    """Methods of every model. A model that factors has `_side_vectors` in the class of its `forward`."""
+    """Methods of every model. A model that factors has `_side` in the class of its `forward`."""
 
     def prepare_candidates(self: Any, candidates: Tensor) -> Candidates:
         """Do the candidates' share of `score_candidates` once, for many calls.
@@ -53,8 +57,8 @@ class ScoresCandidates:
         _check_ids("candidates", candidates)
         columns = self.embedding.num_columns - candidates.shape[1]
         fields = range(_count_fields(self.embedding, columns), self.embedding.num_fields)
-        side = _padded_side(self, candidates, (columns, 0), fields)
-        return Candidates(self, _versions(self), candidates.clone(), side)
+        side = _side_of_ids(self, "candidates", candidates, fields)
+        return Candidates(self, versions_of(self), candidates.clone(), side)
 
     def score_candidates(self: Any, context: Tensor, candidates: Tensor | Candidates) -> Tensor:
         """Score each of U contexts, such as users, with each of N candidates, such as items.
@@ -77,7 +81,7 @@ class ScoresCandidates:
         """
         _check_ids("context", context)
         kept = candidates if isinstance(candidates, Candidates) else self.prepare_candidates(candidates)
-        if kept.model is not self or kept.versions != _versions(self):
+        if kept.model is not self or kept.versions != versions_of(self):
             raise ValueError("these candidates were prepared with other weights: prepare them again")
         columns, rest = context.shape[1], kept.ids.shape[1]
         if columns + rest != self.embedding.num_columns:
@@ -89,31 +93,69 @@ class ScoresCandidates:
         def score_pairs(rows: Tensor, others: Tensor) -> Tensor:
             return self(torch.cat([context[rows], kept.ids[others]], 1))
 
-        side = _padded_side(self, context, (0, rest), range(_count_fields(self.embedding, columns)))
+        side = _side_of_ids(self, "context", context, range(_count_fields(self.embedding, columns)))
         if side is None or kept.side is None:
             return scores_in_pieces(self, score_pairs, len(context), len(kept.ids))
         return scores_of(side, kept.side)
 
 
 @torch.no_grad()
-def side_of(model: Any, alone: Callable[[Tensor], tuple], count: int, own: list[int]) -> Side | None:
-    """The side of `count` samples that fill the fields `own`, or None if the model does not factor.
+def side_of(model: Any, split: Callable[[int], Iterable[tuple]], own: list[int]) -> Side | None:
+    """The side of samples that fill the fields `own`, or None if the model does not factor.
 
-    `alone(rows)` gives the model's arguments for those samples, with rows of zeros in the other fields.
+    `split(size)` gives their ids, and any values and offsets, for so many samples at a time.
     """
-    origin = next(each for each in type(model).__mro__ if "forward" in vars(each))
-    if "_side_vectors" not in vars(origin) or is_intercepted(model):
+    if not _factors(model):
         return None
-    others = [field for field in range(model.embedding.num_fields) if field not in own]
+    embedding = model.embedding
+    others = [field for field in range(embedding.num_fields) if field not in own]
     leads = (len(own), own) < (len(others), others)  # true of exactly one side, the narrower
-    logits, vectors = [], []
+    sides = []
     with torch.autocast(model.bias.device.type, enabled=False):
-        for rows in _pieces(model, count):
-            arguments = alone(rows)
-            logits.append(model(*arguments) - model.bias if leads else model(*arguments))
-            embeddings = model.embedding(*arguments).dense()[:, own]
-            vectors.append(model._side_vectors(embeddings, own, others, leads).flatten(1))
-    return Side(torch.cat(logits), torch.cat(vectors))
+        for arguments in split(_PIECE // (len(own) * embedding.dim) + 1):
+            x, linear = (
+                _own_lookup(embedding, table, own, *arguments)
+                for table in (embedding.weight, model.linear.weight)
+            )
+            sides.append(model._side(x, linear, own, others, leads))
+    alone, vectors = map(torch.cat, zip(*sides, strict=True))
+    return Side(alone if leads else alone.add_(model.bias), vectors)
+
+
+def _factors(model: Any) -> bool:
+    """Whether its logits are those of a model with a `_side`, with nothing overridden or hooked."""
+    origin = next(each for each in type(model).__mro__ if "forward" in vars(each))
+    if "_side" not in vars(origin) or type(model.embedding) is not FieldEmbedding:
+        return False
+    tables = model.embedding.embedding, model.linear
+    are_plain = all(type(table) is nn.Embedding and table.max_norm is None for table in tables)
+    return are_plain and not any(map(is_intercepted, model.modules()))
+
+
+def _own_lookup(
+    embedding: FieldEmbedding,
+    table: Tensor,
+    own: list[int],
+    ids: Tensor,
+    values: Tensor | None = None,
+    offsets: Tensor | None = None,
+) -> Lookup:
+    """The embedding's lookup for the fields `own` alone. Fields with rows of their own must be adjacent."""
+
+    def of_own(option: Any) -> Any:
+        return [option[field] for field in own] if isinstance(option, tuple) else option
+
+    return lookup(
+        ids,
+        table[sum((embedding.field_sizes or ())[: own[0]]) :],
+        field_sizes=of_own(embedding.field_sizes),
+        values=values,
+        padding_idx=of_own(embedding.padding_idx),
+        bag_sizes=of_own(embedding.bag_sizes),
+        pool=of_own(embedding.pool),
+        offsets=offsets,
+        num_fields=None if offsets is None else len(own),
+    )
 
 
 def scores_of(context: Side, candidates: Side) -> Tensor:
@@ -139,13 +181,11 @@ def _pieces(model: Any, count: int) -> Iterator[Tensor]:
         yield torch.arange(start, min(start + size, count), device=model.bias.device)
 
 
-def _padded_side(model: nn.Module, ids: Tensor, padding: tuple[int, int], fields: range) -> Side | None:
-    def alone(rows: Tensor) -> tuple[Tensor, Tensor]:
-        own = ids[rows]
-        values = torch.ones_like(own, dtype=model.get_parameter("bias").dtype)
-        return nn.functional.pad(own, padding), nn.functional.pad(values, padding)
-
-    return side_of(model, alone, len(ids), list(fields))
+def _side_of_ids(model: nn.Module, name: str, ids: Tensor, fields: range) -> Side | None:
+    try:
+        return side_of(model, lambda size: zip(ids.split(size)), list(fields))
+    except IndexError as error:
+        raise IndexError(f"in {name}, counting from its own first field: {error}") from None
 
 
 def _check_ids(name: str, ids: Any) -> None:
@@ -164,7 +204,3 @@ def _count_fields(embedding: Any, columns: int) -> int:
             f"the candidates' begin at column {columns}"
         )
     return ends.index(columns) + 1
-
-
-def _versions(model: nn.Module) -> list[tuple[int, int]]:
-    return [(weight.data_ptr(), version_of(weight)) for weight in model.parameters()]

@@ -10,16 +10,17 @@ from torch import Tensor, nn
 from fastfm.common.checks import as_int
 from fastfm.lookups.arguments import first_order
 from fastfm.lookups.lookup import Lookup
-from fastfm.models.candidates import ScoresCandidates
+from fastfm.models.candidates import ScoresCandidates, Side
 from fastfm.nn import FactorizationMachine
 from fastfm.ops.afm import afm, dropout_options
 from fastfm.ops.bilinear import bilinear
 from fastfm.ops.ffm import ffm
+from fastfm.ops.fm import fm
 from fastfm.ops.hofm import hofm
 from fastfm.ops.pairwise import fwfm
 
 
-def first_order_term(x: Lookup, linear: nn.Embedding | None) -> Tensor | float:
+def first_order_term(x: Lookup, linear: nn.Embedding | Lookup | None) -> Tensor | float:
     weights = first_order(x, linear)
     return 0.0 if weights is None else weights.dense().sum((1, 2))
 
@@ -50,11 +51,11 @@ class FM(ScoresCandidates, FactorizationMachine):
     def __init__(self, field_sizes: Iterable[int] | None = None, dim: int = 16, **options: Any) -> None:
         super().__init__(field_sizes, dim, True, **options)
 
-    forward = FactorizationMachine.forward  # named here, as `_side_vectors` holds for this one alone
+    forward = FactorizationMachine.forward  # named here, as `_side` holds for this one alone
 
-    def _side_vectors(self, rows: Tensor, own: list[int], others: list[int], leads: bool) -> Tensor:
-        """From the `[B, len(own), D]` rows of one side, what to multiply with the other side's result."""
-        return rows.sum(1)
+    def _side(self, x: Lookup, linear: Lookup, own: list[int], others: list[int], leads: bool) -> Side:
+        """From lookups of the fields `own`. The side that `leads` sets the layout of the vectors."""
+        return Side(fm(x, linear), x.dense().sum(1))
 
 
 class FFM(FM):
@@ -78,9 +79,10 @@ class FFM(FM):
     def forward(self, ids: Tensor, values: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
         return ffm(self.embedding(ids, values, offsets), self.linear) + self.bias
 
-    def _side_vectors(self, rows: Tensor, own: list[int], others: list[int], leads: bool) -> Tensor:
-        shown = rows.unflatten(2, (self.embedding.num_fields, -1))[:, :, others]
-        return shown if leads else shown.transpose(1, 2)
+    def _side(self, x: Lookup, linear: Lookup, own: list[int], others: list[int], leads: bool) -> Side:
+        rows = x.dense().unflatten(2, (self.embedding.num_fields, -1))  # [B, own, F, D]
+        across = rows[:, :, others] if leads else rows[:, :, others].transpose(1, 2)
+        return Side(ffm(rows[:, :, own], linear), across.flatten(1))
 
 
 class FwFM(FM):
@@ -103,13 +105,14 @@ class FwFM(FM):
     def forward(self, ids: Tensor, values: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
         return fwfm(self.embedding(ids, values, offsets), self.pair_weight, self.linear) + self.bias
 
-    def _side_vectors(self, rows: Tensor, own: list[int], others: list[int], leads: bool) -> Tensor:
-        if leads:
-            return rows
-        fields = self.embedding.num_fields
-        weights = rows.new_zeros(fields, fields)
-        weights[*torch.triu_indices(fields, fields, 1, device=rows.device)] = self.pair_weight
-        return (weights + weights.T)[others][:, own] @ rows
+    def _side(self, x: Lookup, linear: Lookup, own: list[int], others: list[int], leads: bool) -> Side:
+        fields, device = self.embedding.num_fields, x.device
+        weights = self.pair_weight.new_zeros(fields, fields)
+        weights[*torch.triu_indices(fields, fields, 1, device=device)] = self.pair_weight
+        weights = (weights + weights.T)[:, own]
+        within = weights[own][*torch.triu_indices(len(own), len(own), 1, device=device)]
+        vectors = x.dense() if leads else weights[others] @ x.dense()
+        return Side(fwfm(x, within, linear), vectors.flatten(1))
 
 
 class FmFM(FM):

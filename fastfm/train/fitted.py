@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from pandas.api.types import is_list_like
 from torch import Tensor, nn
 
 from fastfm.train import network
 from fastfm.train.encoder import Column, Encoder
-from fastfm.train.frames import as_frame
+from fastfm.train.frames import as_frame, column_name
 from fastfm.train.inputs import Encoded, Inputs, upload
 from fastfm.train.kinds import Sample
 from fastfm.train.labels import Labelled, class_array, log_odds
@@ -64,10 +65,22 @@ class Fitted:
         """`X` in the form that the encoder takes."""
         if isinstance(self.encoder, MatrixEncoder):
             return as_matrix(X, name, self.encoder.width)
-        return as_frame(X, name, self.features)
+        return as_frame(self.as_rows(X), name, self.features)
+
+    def as_rows(self, X: Any) -> Any:
+        """A dict of cells as a list of one row. Beside a single value, a bag column's list is a cell."""
+        if type(X) is not dict:
+            return X
+        listed = [
+            name for name, cell in X.items() if type(cell) not in (str, int, float) and is_list_like(cell)
+        ]
+        if len(listed) == len(X):
+            return X
+        bags = {name for name, column in self.columns.items() if column.kind == "bag"} if listed else ()
+        return [X] if all(column_name(name) in bags for name in listed) else X
 
     def encode(self, X: Any) -> Inputs:
-        ids = encode_request(self.encoder, X) if isinstance(self.encoder, Encoder) else None
+        ids = encode_request(self.encoder, self.as_rows(X)) if isinstance(self.encoder, Encoder) else None
         return upload(self.encode_read(self.read(X), "X") if ids is None else ids, self.device)
 
     def encode_read(self, table: pd.DataFrame | Matrix, name: str, names: list[str] | None = None) -> Encoded:

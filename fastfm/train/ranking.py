@@ -4,11 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fastfm.models.candidates import Side, scores_in_pieces, scores_of, side_of
-from fastfm.train.encoder import UNSEEN
 from fastfm.train.examples import logits_of
 from fastfm.train.fitted import Fitted
 from fastfm.train.frames import as_frame
@@ -54,7 +52,7 @@ def score(fitted: Fitted, context: Any, candidates: Any) -> np.ndarray:
 
 
 def _encode(fitted: Fitted, X: Any, name: str) -> tuple[list[str], Inputs]:
-    frame = as_frame(X, name)
+    frame = as_frame(fitted.as_rows(X), name)
     names = [column for column in fitted.columns if column in frame.columns]
     if not names or isinstance(X, np.ndarray):
         raise ValueError(f"{name} must name some of the model's columns, {fitted.features}")
@@ -62,12 +60,5 @@ def _encode(fitted: Fitted, X: Any, name: str) -> tuple[list[str], Inputs]:
 
 
 def _side(fitted: Fitted, names: list[str], inputs: Inputs) -> Side | None:
-    fields = list(fitted.columns)
-    others = [name for name in fields if name not in names]
-    order = list(map((names + others).index, fields))
-
-    def alone(rows: Tensor) -> tuple[Tensor, ...]:
-        blank = torch.full((len(rows), len(others)), UNSEEN, dtype=torch.int32, device=rows.device)
-        return inputs.take(rows).beside(Inputs(blank), order).arguments
-
-    return side_of(fitted.model, alone, len(inputs), list(map(fields.index, names)))
+    own = list(map(list(fitted.columns).index, names))
+    return side_of(fitted.model, lambda size: (piece.arguments for piece in inputs.split(size)), own)

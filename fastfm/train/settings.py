@@ -56,7 +56,7 @@ def check_settings(params: dict[str, Any], metrics: tuple[str, ...]) -> Schedule
         if params[name] != 0:
             _check_between(name, params[name], math.inf)
     if params["l1"] and params["optimizer"] != "ftrl":
-        raise ValueError(f'l1 needs optimizer="ftrl", got {params["optimizer"]!r}')
+        raise ValueError('l1 needs optimizer="ftrl", as no other optimizer leaves weights at exactly zero')
     return Schedule(
         int(params["batch_size"]),
         *(params[name] for name in ("epochs", "metric", "eval_every", "patience", "verbose")),

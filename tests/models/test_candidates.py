@@ -1,10 +1,12 @@
 """`score_candidates` against the model's own logits on every joined row."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.testing import assert_close
 
-from fastfm import models
+from fastfm import models, optim
 from fastfm.models import candidates
 
 SIZES = [5, 6, 7, 8, 9]
@@ -52,6 +54,13 @@ def test_a_forward_of_ones_own_is_not_factored():
     assert_close(model.score_candidates(ids[:, :2], ids[:, 2:]), joined(model, ids[:, :2], ids[:, 2:]))
 
 
+@pytest.mark.parametrize("part", ["embedding.embedding", "linear"])
+def test_a_hook_on_a_table_is_heard(part):
+    model, ids = draw("FM")
+    model.get_submodule(part).register_forward_hook(lambda module, given, rows: 2 * rows + 1)
+    assert_close(model.score_candidates(ids[:, :2], ids[:, 2:]), joined(model, ids[:, :2], ids[:, 2:]))
+
+
 def test_mistakes_are_named():
     model, ids = draw("FM")
     kept = model.prepare_candidates(ids[:, 2:])
@@ -59,9 +68,21 @@ def test_mistakes_are_named():
         model.score_candidates(ids[:, :3], kept)
     with pytest.raises(TypeError, match="context must be an integer tensor"):
         model.score_candidates(ids[:, :2].float(), kept)
-    with pytest.raises(IndexError, match="outside field 2"):
+    with pytest.raises(IndexError, match=r"in candidates, .* outside field 0"):
         model.prepare_candidates(ids[:, 2:] + 7)
     with torch.no_grad():
         model.embedding.weight.mul_(2)
+    with pytest.raises(ValueError, match="prepared with other weights"):
+        model.score_candidates(ids[:, :2], kept)
+
+
+@pytest.mark.parametrize("optimizer", [optim.Adam, torch.optim.Adam, partial(torch.optim.Adam, fused=True)])
+def test_candidates_are_stale_after_a_step_of_their_own_model(optimizer):
+    (model, ids), (other, _) = draw("FM"), draw("FM")
+    kept = model.prepare_candidates(ids[:, 2:])
+    for each in (other, model):
+        model.score_candidates(ids[:, :2], kept)
+        each(ids).sum().backward()
+        optimizer(each.parameters()).step()
     with pytest.raises(ValueError, match="prepared with other weights"):
         model.score_candidates(ids[:, :2], kept)

@@ -87,3 +87,18 @@ def test_usual_rows_take_the_short_way_and_unknown_ones_still_warn(fitted):
         fitted.predict_proba([row | {"income": None, "item": 999}])
     with pytest.raises(ValueError, match=r"missing the columns \['item'\]"):
         fitted.predict_proba({"site": ["a"], "price": [1], "income": [1]})
+
+
+def test_a_dict_of_cells_is_one_row(fitted):
+    row = {"site": "a", "price": None, "income": np.int64(500), "item": 3}
+    assert outcome(fitted, row) == outcome(fitted, pd.DataFrame([row]))
+    assert fitted.predict_proba(row).shape == (1, 2)
+    assert fitted.predict_proba(row | {"item": [3, 4]}).shape == (2, 2)
+    assert fitted.score_candidates({"site": "a", "price": 1.0, "income": 9}, {"item": [3, 4]}).shape == (1, 2)
+
+
+def test_a_bag_in_a_dict_of_cells_is_one_cell():
+    frame = pd.DataFrame({"user": ["ann", "bo"] * 50, "tags": [["a", "b"], ["c"]] * 50})
+    estimator = CTRClassifier(epochs=1, random_state=0).fit(frame, [0, 1] * 50)
+    chances = estimator.predict_proba({"user": "ann", "tags": ["a", "b"]})
+    assert chances.tolist() == estimator.predict_proba(frame[:1]).tolist()
