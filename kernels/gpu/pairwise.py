@@ -21,7 +21,14 @@ from fastfm.kernels.gpu.linear import first_order
 from fastfm.kernels.gpu.partials import sum_partials
 from fastfm.kernels.gpu.scatter import Sink, close_sink, open_sink, send_rows, spread_hot_rows
 from fastfm.kernels.gpu.source import Source, Spec, batch_major, optional_source
-from fastfm.kernels.gpu.tensor_cores import Arithmetic, allows_tf32, arithmetic, multiply, operand_source
+from fastfm.kernels.gpu.tensor_cores import (
+    Arithmetic,
+    allows_tf32,
+    arithmetic,
+    multiply_parts,
+    operand_source,
+    split,
+)
 from fastfm.lookups.lookup import Lookup
 
 _PARTIAL_ELEMENTS = 2**20
@@ -86,8 +93,14 @@ def _load(
 def _zeros(COUNT: tl.constexpr, WIDTH: tl.constexpr, P: tl.constexpr) -> tuple:
     tiles = ()
     for _ in tl.static_range(COUNT):
-        tiles += (tl.zeros((P.tile, WIDTH), P.total),)
+        tiles += (tl.full((P.tile, WIDTH), -0.0, P.total),)  # the compiler drops additions of -0.0
     return tiles
+
+
+@triton.jit
+def _product(a: tl.tensor, b: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """`a @ b`. The compiler merges repeated splits of a tile."""
+    return multiply_parts(split(a, P), split(b, P), P)
 
 
 @triton.jit
@@ -127,7 +140,7 @@ def _forward(
                 b = a if P.size <= SPAN else _load(x, first, batch, sample, left, d, P)
                 updated = ()
                 for n in tl.static_range(len(P.places)):
-                    updated += (multiply(a[P.places[n][0]], tl.trans(b[P.places[n][1]]), dots[n], P),)
+                    updated += (dots[n] + _product(a[P.places[n][0]], tl.trans(b[P.places[n][1]]), P),)
                 dots = updated
             for n in tl.static_range(len(P.places)):
                 column, listed = _pairs(top + P.places[n][0] * P.tile, left + P.places[n][1] * P.tile, P)
@@ -194,7 +207,7 @@ def _backward(
                         factors = _factors(by_pair, STRIDE, i, j, P)
                     else:
                         factors = tl.trans(_factors(by_pair, STRIDE, j, i, P))
-                    rows = multiply(factors, others[n], rows, P)
+                    rows += _product(factors, others[n], P)
                 updated += (rows,)
             sums = updated
         for m in tl.static_range(P.held):
@@ -221,26 +234,22 @@ def _weight_backward(
     """One tile of the Gram matrix, weighted by `grad` and summed over a share of the batch."""
     S: tl.constexpr = x.spec
     TILES: tl.constexpr = (P.size + P.tile - 1) // P.tile
-    split = tl.program_id(0) // (TILES * TILES)
+    WIDTH: tl.constexpr = SAMPLES * P.dims
+    share = tl.program_id(0) // (TILES * TILES)
     top, left = tl.program_id(0) // TILES % TILES * P.tile, tl.program_id(0) % TILES * P.tile
     if top <= left:
         lane = tl.arange(0, P.tile)
         dots = tl.zeros((P.tile, P.tile), P.total)
-        for first in range(split.to(tl.int64) * SAMPLES, batch, splits.to(tl.int64) * SAMPLES):
+        for first in range(share.to(tl.int64) * SAMPLES, batch, splits.to(tl.int64) * SAMPLES):
             sample = first + tl.arange(0, SAMPLES)[None, :, None]
             scale = tl.load(grad + sample * GRAD_STRIDE, sample < batch, 0.0).to(P.total)
             for first_d in range(0, S.dim, P.dims):
                 d = first_d + tl.arange(0, P.dims)[None, None, :]
                 a = load_rows(x, batch, sample, top + lane[:, None, None], 0, d) * scale
                 b = load_rows(x, batch, sample, left + lane[:, None, None], 0, d)
-                dots = multiply(
-                    a.reshape(P.tile, SAMPLES * P.dims),
-                    tl.trans(b.reshape(P.tile, SAMPLES * P.dims)),
-                    dots,
-                    P,
-                )
+                dots += _product(a.reshape(P.tile, WIDTH), tl.trans(b.reshape(P.tile, WIDTH)), P)
         column, listed = _pairs(top, left, P)
-        tl.store(partials + column.to(tl.int64) * splits + split, dots, listed)
+        tl.store(partials + column.to(tl.int64) * splits + share, dots, listed)
 
 
 def forward(
