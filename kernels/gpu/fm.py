@@ -19,7 +19,7 @@ from fastfm.kernels.gpu.launch import Kernel, block_size, cdiv, even_share
 from fastfm.kernels.gpu.linear import first_order
 from fastfm.kernels.gpu.scatter import Sink, close_sink, open_sink, send_rows
 from fastfm.kernels.gpu.source import Source, Spec, batch_major, optional_source, source_of
-from fastfm.kernels.gpu.tiles import field_tiles, locate_tile
+from fastfm.kernels.gpu.tiles import EXTRA_SCALAR_ROUNDS, field_tiles, locate_tile
 from fastfm.lookups.lookup import Lookup
 
 _REGISTERS = 96  # room for the forward's unrolled loads to be in flight together
@@ -103,6 +103,7 @@ def _backward(
     ROUNDS: tl.constexpr,
 ) -> None:
     S: tl.constexpr = x.spec
+    LINEAR_ROUNDS: tl.constexpr = ROUNDS + (EXTRA_SCALAR_ROUNDS if DIMS > 1 else 0)
     sample, first, _, d = locate_tile(S, span, SAMPLES, DIMS)
     inside = (sample < batch) & (d < S.dim)
     peak = tl.load(sums + sample * 2 * S.dim + d, inside, 0.0)
@@ -118,10 +119,8 @@ def _backward(
         others = tl.where(rows == peak, rest, rest + (peak - rows))
         send_rows(sink, x, batch, sample, field, 0, d, scale * others, ROUNDS)
         if linear_sink.mode != "none":
-            # Only the first chunk of d holds d = 0.
-            send_rows(
-                linear_sink, linear, batch, sample, field, 0, tl.min(d, 1, keep_dims=True), scale, ROUNDS
-            )
+            first_d = tl.min(d, 1, keep_dims=True)  # only the first chunk of d holds d = 0
+            send_rows(linear_sink, linear, batch, sample, field, 0, first_d, scale, LINEAR_ROUNDS)
 
 
 @functools.cache

@@ -11,6 +11,9 @@ from fastfm.kernels.gpu.source import Spec
 
 _ELEMENTS = 512  # per warp
 _ROUNDS = 3
+_TALL_ROUNDS = 5  # the more samples a tile holds, the more additions a missed hot row costs
+# Rows of one number share a sector, and so a queue, with their neighbours. Their rounds are also cheap.
+EXTRA_SCALAR_ROUNDS = tl.constexpr(3)
 _WARPS = 1
 _BUSY_PROGRAMS = 8192  # enough to fill a large GPU
 
@@ -30,7 +33,8 @@ def field_tiles(spec: Spec, batch: int) -> FieldTiles:
     samples = min(_ELEMENTS // dims, 128) * _WARPS
     tiles = cdiv(batch, samples) * spec.partners * max(cdiv(spec.dim, dims), 1)
     span = max(min(tiles * spec.fields // _BUSY_PROGRAMS, 8), 1)
-    return FieldTiles(tiles * max(cdiv(spec.fields, span), 1), span, samples, dims, _ROUNDS, _WARPS)
+    rounds = (_ROUNDS if samples < 128 else _TALL_ROUNDS) + (EXTRA_SCALAR_ROUNDS.value if dims == 1 else 0)
+    return FieldTiles(tiles * max(cdiv(spec.fields, span), 1), span, samples, dims, rounds, _WARPS)
 
 
 @triton.jit
