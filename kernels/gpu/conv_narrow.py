@@ -1,9 +1,13 @@
 """`conv_topk` on few channels: everything from gather to activation in registers, a column per thread."""
 
+# Tuples of registers grow in compile-time loops, where mypy fixes their length.
+# mypy: disable-error-code="assignment"
+
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -12,6 +16,7 @@ from fastfm.common.options import ConvOptions
 from fastfm.kernels.gpu.gather import check_ids, load_rows
 from fastfm.kernels.gpu.launch import Kernel, cdiv, even_share
 from fastfm.kernels.gpu.partials import sum_partials
+from fastfm.kernels.gpu.registers import locate_stack, stack, sum_each, unstack
 from fastfm.kernels.gpu.scatter import Sink, close_sink, open_sink, send_rows, spread_hot_rows
 from fastfm.kernels.gpu.selection import (
     Selection,
@@ -24,12 +29,15 @@ from fastfm.kernels.gpu.selection import (
     unpool,
 )
 from fastfm.kernels.gpu.source import Source, Spec, batch_major, source_of
+from fastfm.kernels.gpu.unpooling import suits_look_up, unpool_by_look_up
 from fastfm.lookups.lookup import Lookup
 
 _FORWARD_BLOCK = 128
-_BACKWARD_BLOCK = 32  # one warp, so that sums over columns need no barrier
+_BACKWARD_BLOCK = 128  # several warps on AMD too, as `registers.look_up` needs
+_GROUP = tl.constexpr(8)  # rows that are loaded, or sent, as one tile
 _BACKWARD_ROWS = 20
-_WHOLE_COLUMN = 40  # rows worth holding at once, since each chunk goes through all k positions
+_TAPS = 15  # with the bias, as many sums as are worth trading between threads at once
+_WHOLE_COLUMN = 40  # rows worth holding at once, since each chunk unpools all k entries
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +55,7 @@ class Window:
     chunk: int
     offsets: tuple[int, ...]
     taps: tuple[tuple[int, ...], ...]
+    channels: int = 1  # whose chunks a thread holds at once
 
 
 def _window(filters: int, options: ConvOptions, chunk: int, links: list[list[int | None]]) -> Window:
@@ -79,7 +88,10 @@ def _backward_plan(filters: int, height: int, spec: Spec, options: ConvOptions) 
         return None if at % stride or (whole and not 0 <= at // stride < options.length) else at // stride
 
     links = [[link(r + options.top - t * options.dilation) for r in range(chunk)] for t in range(height)]
-    window = _window(filters, options, chunk, links)
+    # Channels that share a thread share its unpooling.
+    most = max(min(_WHOLE_COLUMN // cost // chunk, _TAPS // height), 1)
+    channels = max(count for count in range(1, most + 1) if spec.partners % count == 0)
+    window = replace(_window(filters, options, chunk, links), channels=channels)
     total = tl.float64 if spec.double else tl.float32
     return window, plan_unpooling(options.k, window.offsets, options.activation, total)
 
@@ -124,6 +136,55 @@ def _forward(
     check_ids(x, batch, BLOCK // (W.filters * S.dim) + 1, BLOCK)
 
 
+@triton.jit
+def _locate_group(
+    block: tl.tensor,
+    first: tl.tensor,
+    first_channel: tl.tensor,
+    START: tl.constexpr,
+    DIM: tl.constexpr,
+    W: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple:
+    """The sample, field, channel and d of `_GROUP` of the rows that threads hold, from `START` on."""
+    sample, row, d = locate_stack(block, _GROUP, DIM, BLOCK)
+    row += START
+    channel = first_channel if W.channels == 1 else first_channel + row // W.chunk
+    within = row if W.channels == 1 else row % W.chunk
+    return sample, tl.where(row < W.channels * W.chunk, first + within, -1), channel, d
+
+
+@triton.jit
+def _add_input_gradient(sums: tl.tuple, slopes: tl.tuple, weight: tl.tensor, W: tl.constexpr) -> tuple:
+    """`sums` `[channels, chunk]`, plus what passes back through one filter's `[channels, height]`."""
+    updated = ()
+    for c in tl.static_range(W.channels):
+        factors = ()
+        for t in tl.static_range(W.height):
+            factors += (tl.load(weight + (c * W.height + t)).to(sums[0].dtype),)
+        for r in tl.static_range(W.chunk):
+            row = sums[c * W.chunk + r]
+            for t in tl.static_range(W.height):
+                if W.taps[t][r] >= 0:
+                    row += factors[t] * slopes[W.taps[t][r]]
+            updated += (row,)
+    return updated
+
+
+@triton.jit
+def _tap_gradients(inputs: tl.tuple, slopes: tl.tuple, W: tl.constexpr) -> tuple:
+    """Each thread's share of one filter's gradient, `[channels, height]`."""
+    products = ()
+    for c in tl.static_range(W.channels):
+        for t in tl.static_range(W.height):
+            product = tl.zeros(inputs[0].shape, inputs[0].dtype)
+            for r in tl.static_range(W.chunk):
+                if W.taps[t][r] >= 0:
+                    product += inputs[c * W.chunk + r] * slopes[W.taps[t][r]]
+            products += (product,)
+    return products
+
+
 @Kernel
 def _backward(
     sink: Sink,
@@ -138,45 +199,49 @@ def _backward(
     U: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A thread takes a chunk of one input column. `partials` is `[weights + biases, programs / C_in]`."""
+    """A thread holds a chunk of `W.channels` input columns. `partials` is `[weights + biases, parts]`."""
     S: tl.constexpr = x.spec
     CHUNKS: tl.constexpr = max((S.fields + W.chunk - 1) // W.chunk, 1)
-    part, channel = tl.program_id(0) // S.partners, tl.program_id(0) % S.partners
-    parts = (tl.num_programs(0) // S.partners).to(tl.int64)
-    first = part % CHUNKS * W.chunk
-    index = (part // CHUNKS).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    sample, d = index // S.dim, (index % S.dim).to(tl.int32)
-    zero = tl.zeros((BLOCK,), U.total)
-    inputs, sums = (), ()
-    for r in tl.static_range(W.chunk):
+    SHARES: tl.constexpr = S.partners // W.channels
+    HELD: tl.constexpr = W.channels * W.chunk
+    TAPS: tl.constexpr = W.channels * W.height
+    STRIDE: tl.constexpr = W.filters * U.k * S.dim
+    part, first_channel = tl.program_id(0) // SHARES, tl.program_id(0) % SHARES * W.channels
+    parts = (tl.num_programs(0) // SHARES).to(tl.int64)
+    block, first = (part // CHUNKS).to(tl.int64), part % CHUNKS * W.chunk
+    zero, inputs, sums = tl.zeros((BLOCK,), U.total), (), ()
+    for start in tl.static_range(0, HELD, _GROUP):
+        if partials is not None:
+            sample, field, channel, d = _locate_group(block, first, first_channel, start, S.dim, W, BLOCK)
+            inputs += unstack(load_rows(x, batch, sample, field, channel, d).reshape(_GROUP * BLOCK), BLOCK)
+    for _ in tl.static_range(HELD):
         sums += (zero,)
-        if partials is not None:
-            inputs += (load_rows(x, batch, sample, first + r, channel, d),)
     for filter_ in range(W.filters):
-        at = (sample * W.filters + filter_) * U.k * S.dim + d
-        slopes, total = unpool(grad, result, positions, at, S.dim, sample < batch, first // W.stride, U)
-        taps = (filter_ * S.partners + channel) * W.height
-        for t in tl.static_range(W.height):
-            factor = tl.load(weight + taps + t).to(U.total)
-            updated, product = (), zero
-            for r in tl.static_range(W.chunk):
-                if W.taps[t][r] < 0:
-                    updated += (sums[r],)
-                else:
-                    updated += (sums[r] + factor * slopes[W.taps[t][r]],)
-                    if partials is not None:
-                        product += inputs[r] * slopes[W.taps[t][r]]
-            sums = updated
-            if partials is not None:
-                tl.store(partials + (taps + t) * parts + part, tl.sum(product))
-        if partials is not None:
-            bias_row = W.filters * S.partners * W.height + filter_
-            tl.store(
-                partials + bias_row * parts + part, tl.where(first == 0, tl.sum(total), 0.0), channel == 0
+        entries, top = tl.cast(filter_, tl.int64) * U.k * S.dim, first // W.stride
+        if suits_look_up(U.k, U.rows):
+            slopes, total = unpool_by_look_up(
+                grad, result, positions, entries, STRIDE, batch, block, top, S.dim, U, BLOCK
             )
+        else:
+            column = block * BLOCK + tl.arange(0, BLOCK)
+            at = entries + column // S.dim * STRIDE + column % S.dim
+            slopes, total = unpool(grad, result, positions, at, S.dim, column < batch * S.dim, top, U)
+        taps = (filter_ * S.partners + first_channel) * W.height
+        sums = _add_input_gradient(sums, slopes, weight + taps, W)
+        if partials is not None:
+            products = _tap_gradients(inputs, slopes, W)
+            products += (tl.where(first == 0, total, 0.0),)  # the bias's, from one chunk and one channel
+            totals = sum_each(products)
+            place = tl.arange(0, totals.numel)
+            row = tl.where(place < TAPS, place + taps, filter_ + W.filters * S.partners * W.height)
+            tl.store(partials + row * parts + part, totals, place < (first_channel == 0).to(tl.int32) + TAPS)
     if sink.mode != "none":
-        for r in tl.static_range(W.chunk):
-            send_rows(sink, x, batch, sample, first + r, channel, d, sums[r])
+        for start in tl.static_range(0, HELD, _GROUP):
+            sample, field, channel, d = _locate_group(block, first, first_channel, start, S.dim, W, BLOCK)
+            group = ()
+            for r in tl.static_range(_GROUP):
+                group += (sums[min(start + r, HELD - 1)],)  # those past the end have no field
+            send_rows(sink, x, batch, sample, field, channel, d, stack(group).reshape(d.shape))
 
 
 def _image_source(x: Tensor | Lookup) -> tuple[Source, Spec]:
@@ -223,9 +288,9 @@ def backward(
         partials = grad.new_empty(weight.numel() + filters, parts, dtype=sum_dtype(x.dtype))
     sink = spread_hot_rows(open_sink(x_gradient, batch, partners_first=True), source, spec, batch)
     _backward(
-        parts * channels, sink=sink, partials=partials, grad=grad, result=result, positions=positions,
-        x=source, weight=weight.contiguous(), batch=batch, W=window, U=unpooling, BLOCK=_BACKWARD_BLOCK,
-        num_warps=_BACKWARD_BLOCK // 32,
+        parts * channels // window.channels, sink=sink, partials=partials, grad=grad, result=result,
+        positions=positions, x=source, weight=weight.contiguous(), batch=batch, W=window, U=unpooling,
+        BLOCK=_BACKWARD_BLOCK, num_warps=_BACKWARD_BLOCK // 32,
     )  # fmt: skip
     close_sink(sink, x_gradient)
     if partials is not None:

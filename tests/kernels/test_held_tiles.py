@@ -22,3 +22,9 @@ def test_pairwise(kernel_device, op, fields, dim, options, dtype):
 @pytest.mark.parametrize(("fields", "stride"), [(40, 3), (41, 1)])
 def test_convolution(kernel_device, fields, stride):
     check(kernel_device, case("conv_topk", "tensor", (2, fields, 4), stride=stride), coarse=True)
+
+
+@pytest.mark.parametrize(("channels", "fields", "height"), [(4, 10, 3), (6, 13, 5), (3, 19, 2), (2, 4, 16)])
+def test_channels_that_share_a_thread(kernel_device, channels, fields, height):
+    draw = case("conv_topk", "tensor", (3, fields, 6), channels=channels, height=height)
+    check(kernel_device, draw, coarse=True)
