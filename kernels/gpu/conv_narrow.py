@@ -34,8 +34,8 @@ from fastfm.lookups.lookup import Lookup
 
 _FORWARD_BLOCK = 128
 _BACKWARD_BLOCK = 128  # several warps on AMD too, as `registers.look_up` needs
-_GROUP = tl.constexpr(8)  # rows that are loaded, or sent, as one tile
 _BACKWARD_ROWS = 20
+_REGISTERS = 168  # so that three blocks share a multiprocessor
 _TAPS = 15  # with the bias, as many sums as are worth trading between threads at once
 _WHOLE_COLUMN = 40  # rows worth holding at once, since each chunk unpools all k entries
 
@@ -56,6 +56,7 @@ class Window:
     offsets: tuple[int, ...]
     taps: tuple[tuple[int, ...], ...]
     channels: int = 1  # whose chunks a thread holds at once
+    groups: tuple[tuple[int, int], ...] = ()  # start and stop of the held rows that move as one tile
 
 
 def _window(filters: int, options: ConvOptions, chunk: int, links: list[list[int | None]]) -> Window:
@@ -76,9 +77,17 @@ def _forward_plan(filters: int, height: int, spec: Spec, options: ConvOptions) -
     return _window(filters, options, selection.chunk, links), selection
 
 
+def _groups(rows: int) -> tuple[tuple[int, int], ...]:
+    """A power of two of rows, and the rest. No more, since each tile costs barriers and compile time."""
+    head = 1 << (rows.bit_length() - 1)
+    return ((0, head),) if head == rows else ((0, head), (head, rows))
+
+
 @functools.cache
-def _backward_plan(filters: int, height: int, spec: Spec, options: ConvOptions) -> tuple[Window, Unpooling]:
-    """A chunk of inputs, and the outputs that read it."""
+def _backward_plan(
+    filters: int, height: int, spec: Spec, options: ConvOptions
+) -> tuple[Window, Unpooling, int | None]:
+    """A chunk of inputs, the outputs that read it, and a budget of registers."""
     stride, rows = options.stride, max(spec.fields, 1)
     cost = 2 if spec.double or spec.has_bags or height > 8 else 1
     whole = rows <= (_WHOLE_COLUMN if cost == 1 else _BACKWARD_ROWS // cost)
@@ -91,9 +100,14 @@ def _backward_plan(filters: int, height: int, spec: Spec, options: ConvOptions) 
     # Channels that share a thread share its unpooling.
     most = max(min(_WHOLE_COLUMN // cost // chunk, _TAPS // height), 1)
     channels = max(count for count in range(1, most + 1) if spec.partners % count == 0)
-    window = replace(_window(filters, options, chunk, links), channels=channels)
+    window = replace(
+        _window(filters, options, chunk, links), channels=channels, groups=_groups(channels * chunk)
+    )
     total = tl.float64 if spec.double else tl.float32
-    return window, plan_unpooling(options.k, window.offsets, options.activation, total)
+    # Left alone, a long column takes more. Beyond these limits it needs more, and would spill.
+    fits = 32 < len(window.offsets) <= chunk and height <= 6 and options.k <= 20 and spec.dim % 16 == 0
+    unpooling = plan_unpooling(options.k, window.offsets, options.activation, total)
+    return window, unpooling, _REGISTERS if fits else None
 
 
 @Kernel
@@ -141,14 +155,14 @@ def _locate_group(
     block: tl.tensor,
     first: tl.tensor,
     first_channel: tl.tensor,
-    START: tl.constexpr,
+    GROUP: tl.constexpr,
     DIM: tl.constexpr,
     W: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tuple:
-    """The sample, field, channel and d of `_GROUP` of the rows that threads hold, from `START` on."""
-    sample, row, d = locate_stack(block, _GROUP, DIM, BLOCK)
-    row += START
+    """The sample, field, channel and d of each element in one of `W.groups`."""
+    sample, row, d = locate_stack(block, W.groups[GROUP][1] - W.groups[GROUP][0], DIM, BLOCK)
+    row += W.groups[GROUP][0]
     channel = first_channel if W.channels == 1 else first_channel + row // W.chunk
     within = row if W.channels == 1 else row % W.chunk
     return sample, tl.where(row < W.channels * W.chunk, first + within, -1), channel, d
@@ -203,18 +217,17 @@ def _backward(
     S: tl.constexpr = x.spec
     CHUNKS: tl.constexpr = max((S.fields + W.chunk - 1) // W.chunk, 1)
     SHARES: tl.constexpr = S.partners // W.channels
-    HELD: tl.constexpr = W.channels * W.chunk
     TAPS: tl.constexpr = W.channels * W.height
     STRIDE: tl.constexpr = W.filters * U.k * S.dim
     part, first_channel = tl.program_id(0) // SHARES, tl.program_id(0) % SHARES * W.channels
     parts = (tl.num_programs(0) // SHARES).to(tl.int64)
     block, first = (part // CHUNKS).to(tl.int64), part % CHUNKS * W.chunk
     zero, inputs, sums = tl.zeros((BLOCK,), U.total), (), ()
-    for start in tl.static_range(0, HELD, _GROUP):
-        if partials is not None:
-            sample, field, channel, d = _locate_group(block, first, first_channel, start, S.dim, W, BLOCK)
-            inputs += unstack(load_rows(x, batch, sample, field, channel, d).reshape(_GROUP * BLOCK), BLOCK)
-    for _ in tl.static_range(HELD):
+    if partials is not None:
+        for g in tl.static_range(len(W.groups)):
+            sample, field, channel, d = _locate_group(block, first, first_channel, g, S.dim, W, BLOCK)
+            inputs += unstack(load_rows(x, batch, sample, field, channel, d).reshape(d.numel), BLOCK)
+    for _ in tl.static_range(W.channels * W.chunk):
         sums += (zero,)
     for filter_ in range(W.filters):
         entries, top = tl.cast(filter_, tl.int64) * U.k * S.dim, first // W.stride
@@ -236,12 +249,10 @@ def _backward(
             row = tl.where(place < TAPS, place + taps, filter_ + W.filters * S.partners * W.height)
             tl.store(partials + row * parts + part, totals, place < (first_channel == 0).to(tl.int32) + TAPS)
     if sink.mode != "none":
-        for start in tl.static_range(0, HELD, _GROUP):
-            sample, field, channel, d = _locate_group(block, first, first_channel, start, S.dim, W, BLOCK)
-            group = ()
-            for r in tl.static_range(_GROUP):
-                group += (sums[min(start + r, HELD - 1)],)  # those past the end have no field
-            send_rows(sink, x, batch, sample, field, channel, d, stack(group).reshape(d.shape))
+        for g in tl.static_range(len(W.groups)):
+            sample, field, channel, d = _locate_group(block, first, first_channel, g, S.dim, W, BLOCK)
+            group = stack(sums[W.groups[g][0] : W.groups[g][1]])
+            send_rows(sink, x, batch, sample, field, channel, d, group.reshape(d.shape))
 
 
 def _image_source(x: Tensor | Lookup) -> tuple[Source, Spec]:
@@ -281,7 +292,7 @@ def backward(
     x_gradient, weight_gradient, bias_gradient = gradients
     source, spec = _image_source(x)
     batch, (filters, channels, height, _) = grad.shape[0], weight.shape
-    window, unpooling = _backward_plan(filters, height, spec, options)
+    window, unpooling, registers = _backward_plan(filters, height, spec, options)
     parts = cdiv(batch * spec.dim, _BACKWARD_BLOCK) * max(cdiv(spec.fields, window.chunk), 1)
     partials = None
     if weight_gradient is not None or bias_gradient is not None:
@@ -290,7 +301,7 @@ def backward(
     _backward(
         parts * channels // window.channels, sink=sink, partials=partials, grad=grad, result=result,
         positions=positions, x=source, weight=weight.contiguous(), batch=batch, W=window, U=unpooling,
-        BLOCK=_BACKWARD_BLOCK, num_warps=_BACKWARD_BLOCK // 32,
+        BLOCK=_BACKWARD_BLOCK, num_warps=_BACKWARD_BLOCK // 32, registers=registers,
     )  # fmt: skip
     close_sink(sink, x_gradient)
     if partials is not None:

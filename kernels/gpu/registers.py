@@ -47,7 +47,7 @@ def locate_stack(block: tl.tensor, ROWS: tl.constexpr, DIM: tl.constexpr, BLOCK:
     They broadcast to `[runs, RUN]`: a run of d shares its id, and moves as vectors.
     """
     RUN: tl.constexpr = min(DIM & -DIM, 16)
-    run = tl.arange(0, ROWS * BLOCK // RUN)[:, None]
+    run = tl.arange(0, 2 ** halvings(ROWS) * BLOCK // RUN)[:, None]
     index = block * (BLOCK // RUN) + run % (BLOCK // RUN)
     d = (index % (DIM // RUN)).to(tl.int32) * RUN + tl.arange(0, RUN)[None, :]
     return index // (DIM // RUN), run // (BLOCK // RUN), d

@@ -74,7 +74,7 @@ def unpool_by_look_up(
     Entry n is row n of a stack, whose row 0 is zero.
     """
     BITS: tl.constexpr = halvings(U.k + 1)
-    sample, number, d = locate_stack(block, 2**BITS, DIM, BLOCK)
+    sample, number, d = locate_stack(block, U.k + 1, DIM, BLOCK)
     at = start + sample * SAMPLE_STRIDE + (number - 1).to(tl.int64) * DIM + d
     live = ((sample < batch) & (number > 0) & (number <= U.k)).broadcast_to(at.shape)
     entries = activation_backward(tl.load(grad + at, live, 0.0).to(U.total), result, at, live, U.activation)
