@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastfm.common.checks import sum_dtype
+from fastfm.gradients.listing import sum_into_first
 from fastfm.kernels.gpu.launch import Kernel, cdiv
 from fastfm.kernels.gpu.noise import noise_of
 from fastfm.kernels.gpu.owners import (
@@ -186,6 +188,8 @@ def _update(
 def summed(table: Tensor, rows: Tensor, values: Tensor) -> Tensor:
     if not values.numel():
         return values
+    if torch.are_deterministic_algorithms_enabled():  # a total's place decides how a norm over them rounds
+        return sum_into_first(rows, values.to(sum_dtype(table.dtype)))
     rows, sums, scratch = sum_at_winners(table, [(rows, values)])
     won = scratch.owner.index_select(0, rows) == torch.arange(len(rows), device=rows.device)
     return torch.where(won[:, None], sums, 0)

@@ -14,7 +14,7 @@ the first table's tensors, and finds the others' in a `directory`.
 import functools
 import itertools
 import weakref
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -191,9 +191,14 @@ def sum_at_winners(
     owner, reach, rate = scratch = _scratch_of(table)
     block, columns = entry_tile(width, _TILE)
     programs = cdiv(count, block) * len(gradients)
-    entries = {"rows": rows, "sums": sums, "marks": marks, "count": count}
-    tables = {"owner": owner, "reach": reach, "directory": directory, "table_rows": table_rows}
-    tile = {"WIDTH": width, "BLOCK": block, "COLUMNS": columns}
+    entries: dict[str, Any] = {"rows": rows, "sums": sums, "marks": marks, "count": count}
+    tables: dict[str, Any] = {
+        "owner": owner,
+        "reach": reach,
+        "directory": directory,
+        "table_rows": table_rows,
+    }
+    tile: dict[str, Any] = {"WIDTH": width, "BLOCK": block, "COLUMNS": columns}
     _claim(programs, values=values, **entries, **tables, **tile, ROUNDS=_ROUNDS)
     _merge(programs, rate=rate, step=step, settings=settings, **entries, **tables, **tile)
     return rows, sums, scratch
