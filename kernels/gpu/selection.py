@@ -47,6 +47,7 @@ class Unpooling:
     rows: tuple[int, ...]
     activation: str | None
     total: tl.dtype
+    spacing: int = 1  # rows from one position to the next
 
 
 plan_unpooling = functools.cache(Unpooling)
@@ -63,9 +64,11 @@ def _has_fast_doubles() -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def plan_selection(k: int, length: int, by_position: bool, wide: bool, load_cost: int = 1) -> Selection:
+def plan_selection(
+    k: int, length: int, by_position: bool, wide: bool, load_cost: int = 1, chunk: int | None = None
+) -> Selection:
     """Compile time grows with the loads times the network, so costly ones of either get a shorter chunk."""
-    chunk = even_share(length, _CHUNK // load_cost // (2 if k > 24 or wide else 1) or 1)
+    chunk = chunk or even_share(length, _CHUNK // load_cost // (2 if k > 24 or wide else 1) or 1)
     group = even_share(k, _GROUP)
     reorder = top_network(0, k, k) if by_position else None
     return _selection(
@@ -214,7 +217,7 @@ def unpool(
     first: tl.tensor,
     U: tl.constexpr,
 ) -> tuple:
-    """The gradient at positions `first + U.rows[i]` of a column whose k entries lie `step` apart from `at`.
+    """The gradient at rows `first + U.rows[i]` of a column whose k entries lie `step` apart from `at`.
 
     Also returns the column's whole sum. Comparing in registers beats a scatter, whose stores diverge.
     """
@@ -224,7 +227,7 @@ def unpool(
         rows += (total,)
     for _ in tl.range(U.k, loop_unroll_factor=2):
         slope = activation_backward(tl.load(grad + at, live, 0.0).to(U.total), result, at, live, U.activation)
-        row = tl.load(positions + at, live, 0).to(tl.int32) - first
+        row = tl.load(positions + at, live, 0).to(tl.int32) * U.spacing - first
         updated = ()
         for i in tl.static_range(len(U.rows)):
             updated += (tl.where(row == U.rows[i], slope, rows[i]),)

@@ -1,4 +1,4 @@
-"""Matrix products that keep float32's precision unless torch's matmul flag allows TF32.
+"""Matrix products that keep float32's precision unless torch's flags allow TF32.
 
 `P` is a kernel's plan, with the fields of `Arithmetic`.
 """
@@ -42,6 +42,11 @@ def allows_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
+def convolutions_allow_tf32() -> bool:
+    """The flag that torch hands to cuDNN. Unlike the matmul flag, it is on by default."""
+    return torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+
+
 def operand_source(x: Tensor | Lookup) -> tuple[Source, Spec]:
     """The source of rows that go into a matrix product."""
     if x.dtype == torch.float64 and isinstance(x, Lookup):
@@ -77,13 +82,28 @@ def split(a: tl.tensor, P: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def multiply_parts(a: tl.tuple, b: tl.tuple, P: tl.constexpr) -> tl.tensor:
-    """`a @ b`, each given as its parts. One part will do for an operand that it holds exactly."""
+def multiply_parts(a: tl.tuple, b: tl.tuple, P: tl.constexpr, INFINITIES: tl.constexpr = False) -> tl.tensor:
+    """`a @ b`, each given as its parts. One part will do for an operand that it holds exactly.
+
+    The lesser parts of an infinity are NaN. So is the result, unless `INFINITIES` are to be kept.
+    """
     PRECISION: tl.constexpr = "ieee" if P.parts > 1 else P.precision
     # Tensor cores truncate their sums: so start from zero, and with the smallest terms.
     total = tl.zeros((a[0].shape[0], b[0].shape[1]), P.total)
     for order in tl.static_range(P.parts - 1, -1, -1):
+        if INFINITIES and order == 0:
+            total = tl.where(total == total, total, 0.0)
         for i in tl.static_range(len(a)):
             if i <= order and order - i < len(b):
                 total = tl.dot(a[i], b[order - i], total, input_precision=PRECISION, out_dtype=P.total)
+    return total
+
+
+@triton.jit
+def add_product(a: tl.tuple, b: tl.tuple, total: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """`total + a @ b`, each given as its parts, with infinities kept."""
+    if P.parts > 1:
+        total += multiply_parts(a, b, P, True)
+    else:
+        total = multiply(a[0], b[0], total, P)
     return total

@@ -1,0 +1,205 @@
+"""The gradients of `conv_wide`, on tensor cores: one kernel for the image's, and one for the parameters'.
+
+Both take a chunk of the image's rows at a time. They unpool, in registers, the window of slopes that touches
+the chunk: a tensor for each row, with zeros between the positions of a strided layer. A tap's operand is
+`chunk` neighbours from that window, so all the taps share one unpooling.
+"""
+
+# Tuples of registers grow in compile-time loops, where mypy fixes their length.
+# mypy: disable-error-code="assignment"
+
+import functools
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastfm.common.options import ConvOptions
+from fastfm.kernels.gpu.conv_narrow import _image_source
+from fastfm.kernels.gpu.conv_wide import Plan, chunk_for, layer_of, load_weights, locate, pack
+from fastfm.kernels.gpu.gather import load_rows
+from fastfm.kernels.gpu.launch import Kernel, block_size, cdiv
+from fastfm.kernels.gpu.partials import sum_partials
+from fastfm.kernels.gpu.scatter import Sink, close_sink, open_sink, send_rows, spread_hot_rows
+from fastfm.kernels.gpu.selection import Unpooling, plan_unpooling, unpool
+from fastfm.kernels.gpu.source import Source
+from fastfm.kernels.gpu.tensor_cores import add_product, arithmetic, convolutions_allow_tf32, split
+from fastfm.lookups.lookup import Lookup
+
+_PARTIAL_ELEMENTS = 2**23
+_LEAST_GROUPS = 4  # of places, that are worth a tile of partial sums
+_BUSY_PROGRAMS = 792  # whole waves on 132 multiprocessors, whether each holds one, two or three
+
+
+def _window(chunk: int, height: int, options: ConvOptions) -> Unpooling:
+    """The slopes that reach a chunk of rows. The last tap's come first."""
+    rows = range(options.top - (height - 1) * options.dilation, options.top + chunk)
+    return plan_unpooling(options.k, tuple(rows), options.activation, tl.float32, options.stride)
+
+
+@functools.cache
+def _image_plan(shape: torch.Size, rows: int, options: ConvOptions, tf32: bool) -> tuple[Plan, Unpooling]:
+    """`inner` counts filters and `columns` channels. A thread unpools one column at a time."""
+    filters, channels, height, _ = shape
+    chunk = chunk_for(rows)
+    places = 128 // chunk
+    inner, columns = block_size(filters, 256 // places, 16), block_size(channels, 128, 16)
+    plan = Plan(*arithmetic(torch.float32, tf32), chunk, places, inner, columns, 8)
+    return plan, _window(chunk, height, options)
+
+
+@functools.cache
+def _weight_plan(shape: torch.Size, options: ConvOptions, tf32: bool) -> tuple[Plan, Unpooling]:
+    """`inner` counts channels and `columns` filters."""
+    filters, channels, height, _ = shape
+    inner = block_size(channels, 128, 16)
+    warps = max(inner // 16, 4)
+    columns = block_size(filters, 64 if height <= 3 and warps == 8 else 32, 16)
+    plan = Plan(*arithmetic(torch.float32, tf32), 8, 8, inner, columns, warps)
+    return plan, _window(plan.chunk, height, options)
+
+
+@triton.jit
+def _operand(window: tl.tuple, FIRST: tl.constexpr, P: tl.constexpr) -> tl.tensor:
+    """`chunk` of the window's `[filters x places]` from `FIRST` on, as `[chunk x places, filters]`."""
+    FILTERS: tl.constexpr = window[0].numel // P.places
+    pieces = ()
+    for r in tl.static_range(P.chunk):
+        pieces += (window[FIRST + r],)
+    for _ in tl.static_range(3 if P.chunk == 8 else 4):
+        joined = ()
+        for i in tl.static_range(len(pieces) // 2):
+            joined += (tl.join(pieces[i], pieces[i + len(pieces) // 2]),)
+        pieces = joined
+    return pieces[0].reshape(FILTERS, P.places, P.chunk).permute(2, 1, 0).reshape(P.chunk * P.places, FILTERS)
+
+
+@Kernel
+def _image_backward(
+    sink: Sink,
+    grad: tl.tensor,
+    result: tl.tensor,
+    positions: tl.tensor,
+    x: Source,
+    packed: tl.tensor,
+    batch: tl.int64,
+    L: tl.constexpr,
+    P: tl.constexpr,
+    U: tl.constexpr,
+) -> None:
+    """A tile `[chunk x places, channels]`, summed over filters and taps."""
+    S: tl.constexpr = x.spec
+    ACROSS: tl.constexpr = (S.partners + P.columns - 1) // P.columns
+    CHUNKS: tl.constexpr = (S.fields + P.chunk - 1) // P.chunk
+    DEPTHS: tl.constexpr = (L.filters + P.inner - 1) // P.inner
+    # Places vary slowest, so that the programs in flight unpool the same columns.
+    group = (tl.program_id(0) // (ACROSS * CHUNKS)).to(tl.int64)
+    across, first = tl.program_id(0) % ACROSS, tl.program_id(0) // ACROSS % CHUNKS * P.chunk
+    lane, sample, d = locate(group, P.inner, S.dim, P)
+    total = tl.zeros((P.chunk * P.places, P.columns), P.total)
+    for depth in range(DEPTHS):
+        filter_ = lane + depth * P.inner
+        at, live = (sample * L.filters + filter_) * U.k * S.dim + d, (sample < batch) & (filter_ < L.filters)
+        window = unpool(grad, result, positions, at, S.dim, live, first, U)[0]
+        for tap in tl.static_range(L.height):
+            weights = load_weights(packed, (across * DEPTHS + depth) * L.height + tap, P)
+            slopes = _operand(window, (L.height - 1 - tap) * L.dilation, P)
+            total = add_product(split(slopes, P), weights, total, P)
+    row, sample, d = locate(group, P.chunk, S.dim, P)
+    channel = across * P.columns + tl.arange(0, P.columns)[None, :]
+    send_rows(sink, x, batch, sample[:, None], (row + first)[:, None], channel, d[:, None], total)
+
+
+@Kernel
+def _weight_backward(
+    partials: tl.tensor,
+    grad: tl.tensor,
+    result: tl.tensor,
+    positions: tl.tensor,
+    x: Source,
+    batch: tl.int64,
+    splits: tl.int32,
+    L: tl.constexpr,
+    P: tl.constexpr,
+    U: tl.constexpr,
+) -> None:
+    """A tile `[channels, filters]` for each tap, summed over a share of the places.
+
+    `partials` is `[weights + biases, splits]`.
+    """
+    S: tl.constexpr = x.spec
+    DOWN: tl.constexpr = (S.partners + P.inner - 1) // P.inner
+    ACROSS: tl.constexpr = (L.filters + P.columns - 1) // P.columns
+    # Tiles vary fastest, so that the programs in flight read the same samples.
+    share = tl.program_id(0) // (DOWN * ACROSS)
+    channel = tl.program_id(0) % DOWN * P.inner + tl.arange(0, P.inner)[:, None]
+    left = tl.program_id(0) // DOWN % ACROSS * P.columns
+    of_bias = tl.zeros((P.columns * P.places,), P.total)
+    totals = ()
+    for _ in tl.static_range(L.height):
+        totals += (tl.zeros((P.inner, P.columns), P.total),)
+    for step in range(tl.cdiv(tl.cdiv(batch * S.dim, P.places) - share, splits)):
+        group = share.to(tl.int64) + step * splits
+        lane, sample, d = locate(group, P.columns, S.dim, P)
+        at = (sample * L.filters + left + lane) * U.k * S.dim + d
+        live = (sample < batch) & (left + lane < L.filters)
+        row, sample, d = locate(group, P.chunk, S.dim, P)
+        for first in range(0, max(S.fields, 1), P.chunk):
+            image = load_rows(x, batch, sample[None, :], (row + first)[None, :], channel, d[None, :])
+            window, whole = unpool(grad, result, positions, at, S.dim, live, first, U)
+            of_bias += tl.where(first == 0, whole, 0.0)
+            parts, updated = split(image, P), ()
+            for tap in tl.static_range(L.height):
+                slopes = _operand(window, (L.height - 1 - tap) * L.dilation, P)
+                updated += (add_product(parts, split(slopes, P), totals[tap], P),)
+            totals = updated
+    filter_ = left + tl.arange(0, P.columns)
+    taps = (filter_[None, :] * S.partners + channel) * L.height
+    inside = (filter_[None, :] < L.filters) & (channel < S.partners)
+    for tap in tl.static_range(L.height):
+        tl.store(partials + (taps + tap) * splits + share, totals[tap], inside)
+    tl.store(
+        partials + (filter_ + L.filters * S.partners * L.height) * splits + share,
+        tl.sum(of_bias.reshape(P.columns, P.places), 1),
+        (filter_ < L.filters) & (tl.program_id(0) % DOWN == 0),
+    )
+
+
+def backward(
+    grad: Tensor,
+    outputs: list[Tensor],
+    gradients: list[Any],
+    x: Tensor | Lookup,
+    weight: Tensor,
+    options: ConvOptions,
+) -> None:
+    """Slopes are float32 whatever is stored, so the products are too."""
+    x_gradient, weight_gradient, bias_gradient = gradients
+    source, spec = _image_source(x)
+    batch, (filters, channels, _, _), tf32 = len(grad), weight.shape, convolutions_allow_tf32()
+    shared: dict[str, Any] = dict(
+        grad=grad, result=outputs[0], positions=outputs[1], x=source, batch=batch,
+        L=layer_of(weight.shape, options),
+    )  # fmt: skip
+    if x_gradient is not None:
+        plan, window = _image_plan(weight.shape, spec.fields, options, tf32)
+        tiles = cdiv(spec.fields, plan.chunk) * cdiv(channels, plan.columns)
+        sink = spread_hot_rows(open_sink(x_gradient, batch, partners_first=True), source, spec, batch)
+        _image_backward(
+            cdiv(batch * spec.dim, plan.places) * tiles, sink=sink,
+            packed=pack(weight[..., 0].permute(1, 2, 0), plan), P=plan, U=window, num_warps=plan.warps,
+            **shared,
+        )  # fmt: skip
+        close_sink(sink, x_gradient)
+    if weight_gradient is not None or bias_gradient is not None:
+        plan, window = _weight_plan(weight.shape, options, tf32)
+        tiles, sums = cdiv(channels, plan.inner) * cdiv(filters, plan.columns), weight.numel() + filters
+        worthwhile = cdiv(batch * spec.dim, plan.places * _LEAST_GROUPS)
+        splits = max(min(worthwhile, _BUSY_PROGRAMS // tiles, _PARTIAL_ELEMENTS // sums), 1)
+        partials = grad.new_empty(sums, splits, dtype=torch.float32)
+        _weight_backward(
+            tiles * splits, partials=partials, splits=splits, P=plan, U=window, num_warps=plan.warps, **shared
+        )
+        sum_partials(partials, weight.numel(), weight_gradient, bias_gradient)
