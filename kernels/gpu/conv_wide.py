@@ -20,7 +20,7 @@ from fastfm.common.options import ConvOptions
 from fastfm.kernels.gpu.cin import _pack
 from fastfm.kernels.gpu.conv_narrow import _image_source
 from fastfm.kernels.gpu.gather import check_ids, load_rows
-from fastfm.kernels.gpu.launch import INTERPRETED, Kernel, architecture, block_size, cdiv
+from fastfm.kernels.gpu.launch import Kernel, block_size, cdiv
 from fastfm.kernels.gpu.selection import (
     MAX_LENGTH,
     Selection,
@@ -36,10 +36,13 @@ from fastfm.kernels.gpu.tensor_cores import (
     add_product,
     arithmetic,
     convolutions_allow_tf32,
+    has_tf32,
     split,
+    unbiased,
 )
 from fastfm.lookups.lookup import Lookup
 
+SHARED_BYTES = 2**16  # that any GPU gives a program
 _MAX_REACH = 24  # rows from the first tap to the last, which the backward holds in registers
 _MAX_HEIGHT = 8  # the weight's gradient has a tile of sums for each tap
 _MAX_WEIGHTS = 2**26  # so that offsets into padded, split weights fit 32 bits
@@ -65,7 +68,9 @@ class Plan(Arithmetic):
     inner: int
     columns: int
     warps: int
-    stages: int = 1
+    vector: int = 4  # places in one load or store of the image
+    stages: int = 1  # tiles in flight
+    registers: int | None = None
 
 
 @functools.cache
@@ -74,10 +79,11 @@ def layer_of(shape: torch.Size, options: ConvOptions) -> Layer:
 
 
 def holds(x: Tensor | Lookup, weight: Tensor, options: ConvOptions) -> bool:
-    """Whether the selection, and the backward's window and sums, fit the registers."""
+    """Whether tensor cores take the layer, and registers its selection and the backward's window and sums."""
     height = weight.shape[2]
     return (
-        torch.float64 not in (x.dtype, weight.dtype)
+        has_tf32()
+        and torch.float64 not in (x.dtype, weight.dtype)
         and options.k <= max_k(False)
         and options.length <= MAX_LENGTH
         and options.stride <= _MAX_STRIDE
@@ -104,9 +110,14 @@ def _plan(
     places = 128 // chunk
     columns = block_size(shape[0], per_thread * 256 // places, 16)
     inner = block_size(shape[1], 32, 16)
-    # A lookup's ids are not worth sending through shared memory.
-    stages = 1 if is_lookup else 3 if INTERPRETED or architecture() in (80, 90, 100) else 2
-    plan = Plan(*products, chunk, places, inner, columns, 8, stages)
+    # Two tiles of each operand wait while a third is multiplied. A lookup's ids would have to wait too.
+    tile_bytes = inner * (128 * dtype.itemsize + columns * (6 if parts > 1 else dtype.itemsize))
+    stages = 1 if is_lookup else 3 if 2 * tile_bytes <= SHARED_BYTES else 2
+    # Each tap reads the image again, and copies of 16 bytes would bypass the L1 cache.
+    vector = 8 // dtype.itemsize
+    # With two programs on a multiprocessor, one selects while the other multiplies.
+    registers = 128 if k <= 3 and parts == 1 and not is_lookup else None
+    plan = Plan(*products, chunk, places, inner, columns, 8, vector, stages, registers)
     return plan, plan_selection(k, options.length, options.by_position, False, chunk=chunk)
 
 
@@ -131,12 +142,18 @@ def load_weights(packed: tl.tensor, tile: tl.tensor, P: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def locate(group: tl.tensor, ROWS: tl.constexpr, DIM: tl.constexpr, P: tl.constexpr) -> tuple:
-    """The row, the sample and the d along an axis of `ROWS x places`, for a group of places."""
-    RUN: tl.constexpr = min(DIM & -DIM, P.places)  # spelled out as a factor, or the loads are scalar
+def locate(
+    group: tl.tensor, ROWS: tl.constexpr, DIM: tl.constexpr, P: tl.constexpr, VECTOR: tl.constexpr = 1
+) -> tuple:
+    """The row, the sample and the d along an axis of `ROWS x places`, for a group of places.
+
+    Loads and stores take up to `VECTOR` places at once. With one, a tensor keeps the selection's layout.
+    """
+    RUN: tl.constexpr = min(DIM & -DIM, VECTOR)
     first, lane = group * P.places, tl.arange(0, ROWS * P.places)
-    local = (first % DIM).to(tl.int32) // RUN * RUN + lane % P.places
-    return lane // P.places, first // DIM + local // DIM, local % DIM
+    local = (first % DIM).to(tl.int32) + lane % P.places
+    sample = tl.max_constancy(first // DIM + local // DIM, RUN)
+    return lane // P.places, sample, tl.max_contiguous(tl.multiple_of(local % DIM, RUN), RUN)
 
 
 @triton.jit
@@ -172,7 +189,7 @@ def _forward(
     STEPS: tl.constexpr = (S.partners + P.inner - 1) // P.inner * L.height
     # Filters vary fastest, so that the programs in flight read the same samples.
     group, across = (tl.program_id(0) // ACROSS).to(tl.int64), tl.program_id(0) % ACROSS
-    row, sample, d = locate(group, P.chunk, S.dim, P)
+    row, sample, d = locate(group, P.chunk, S.dim, P, P.vector)
     keys, ties = nothing_selected(P.columns * P.places, T)
     for first in range(0, L.length, P.chunk):
         total = tl.zeros((P.chunk * P.places, P.columns), P.total)
@@ -180,7 +197,8 @@ def _forward(
             field = (row + first) * L.stride + step % L.height * L.dilation - L.top
             channel = tl.arange(0, P.inner) + step // L.height * P.inner
             image = load_rows(x, batch, sample[:, None], field[:, None], channel[None, :], d[:, None])
-            total = add_product(split(image, P), load_weights(packed, across * STEPS + step, P), total, P)
+            weights = load_weights(packed, across * STEPS + step, P)
+            total = add_product(split(unbiased(image, P), P), weights, total, P)
         if bias is not None:
             lane = across * P.columns + tl.arange(0, P.columns)[None, :]
             total += tl.load(bias + lane, lane < L.filters, 0.0).to(P.total)
@@ -207,4 +225,5 @@ def forward(
         x=source, packed=pack(weight[..., 0].transpose(1, 2), plan),
         bias=None if bias is None else bias.contiguous(), batch=batch, ACTIVATION=options.activation,
         L=layer_of(weight.shape, options), P=plan, T=selection, num_warps=plan.warps,
+        registers=plan.registers,
     )  # fmt: skip

@@ -18,9 +18,9 @@ from torch import Tensor
 
 from fastfm.common.options import ConvOptions
 from fastfm.kernels.gpu.conv_narrow import _image_source
-from fastfm.kernels.gpu.conv_wide import Plan, chunk_for, layer_of, load_weights, locate, pack
+from fastfm.kernels.gpu.conv_wide import SHARED_BYTES, Plan, chunk_for, layer_of, load_weights, locate, pack
 from fastfm.kernels.gpu.gather import load_rows
-from fastfm.kernels.gpu.launch import Kernel, block_size, cdiv
+from fastfm.kernels.gpu.launch import Kernel, block_size, cdiv, even_share
 from fastfm.kernels.gpu.partials import sum_partials
 from fastfm.kernels.gpu.scatter import Sink, close_sink, open_sink, send_rows, spread_hot_rows
 from fastfm.kernels.gpu.selection import Unpooling, plan_unpooling, unpool
@@ -28,37 +28,45 @@ from fastfm.kernels.gpu.source import Source
 from fastfm.kernels.gpu.tensor_cores import add_product, arithmetic, convolutions_allow_tf32, split
 from fastfm.lookups.lookup import Lookup
 
+# The least inner size of a product of slopes. Since they are joined and depend on bytes, Triton lays them
+# out for `mma.sync` in runs of 32, and would count a shorter run twice.
+_DEPTH = 32
 _PARTIAL_ELEMENTS = 2**23
 _LEAST_GROUPS = 4  # of places, that are worth a tile of partial sums
 _BUSY_PROGRAMS = 792  # whole waves on 132 multiprocessors, whether each holds one, two or three
 
 
-def _window(chunk: int, height: int, options: ConvOptions) -> Unpooling:
+def _window(chunk: int, height: int, options: ConvOptions, together: int) -> Unpooling:
     """The slopes that reach a chunk of rows. The last tap's come first."""
     rows = range(options.top - (height - 1) * options.dilation, options.top + chunk)
-    return plan_unpooling(options.k, tuple(rows), options.activation, tl.float32, options.stride)
+    together = even_share(options.k, together)
+    return plan_unpooling(options.k, tuple(rows), options.activation, tl.float32, options.stride, together)
 
 
 @functools.cache
 def _image_plan(shape: torch.Size, rows: int, options: ConvOptions, tf32: bool) -> tuple[Plan, Unpooling]:
-    """`inner` counts filters and `columns` channels. A thread unpools one column at a time."""
-    filters, channels, height, _ = shape
-    chunk = chunk_for(rows)
-    places = 128 // chunk
-    inner, columns = block_size(filters, 256 // places, 16), block_size(channels, 128, 16)
-    plan = Plan(*arithmetic(torch.float32, tf32), chunk, places, inner, columns, 8)
-    return plan, _window(chunk, height, options)
+    """`inner` counts filters and `columns` channels. Each thread unpools one or two columns at a time."""
+    _, channels, height, _ = shape
+    chunk, columns = chunk_for(rows), block_size(channels, 128 if tf32 else 64, 16)
+    stages = min(
+        height, (SHARED_BYTES // (_DEPTH * (4 if tf32 else 6)) - 128) // columns
+    )  # beside the slopes
+    plan = Plan(*arithmetic(torch.float32, tf32), chunk, 128 // chunk, _DEPTH, columns, 8, stages=stages)
+    return plan, _window(chunk, height, options, chunk)
 
 
 @functools.cache
 def _weight_plan(shape: torch.Size, options: ConvOptions, tf32: bool) -> tuple[Plan, Unpooling]:
-    """`inner` counts channels and `columns` filters."""
+    """`inner` counts channels and `columns` filters. Each thread unpools one or two columns at a time."""
     filters, channels, height, _ = shape
-    inner = block_size(channels, 128, 16)
-    warps = max(inner // 16, 4)
-    columns = block_size(filters, 64 if height <= 3 and warps == 8 else 32, 16)
-    plan = Plan(*arithmetic(torch.float32, tf32), 8, 8, inner, columns, warps)
-    return plan, _window(plan.chunk, height, options)
+    # The sums take `height * columns / 2` registers. Split operands leave room for fewer places or columns.
+    if height <= 3 and channels > 64 and filters > 32:
+        places, inner, columns, warps = 8 if tf32 else 4, 128, 64, 8
+    else:
+        places, columns = (8, 16) if filters <= 16 or (height > 5 and not tf32) else (8 if tf32 else 4, 32)
+        inner, warps = block_size(channels, 64, 16), 4
+    plan = Plan(*arithmetic(torch.float32, tf32), 8, places, inner, columns, warps)
+    return plan, _window(plan.chunk, height, options, 4)
 
 
 @triton.jit
@@ -102,12 +110,16 @@ def _image_backward(
     for depth in range(DEPTHS):
         filter_ = lane + depth * P.inner
         at, live = (sample * L.filters + filter_) * U.k * S.dim + d, (sample < batch) & (filter_ < L.filters)
+        tile, weights = (across * DEPTHS + depth) * L.height, ()
+        for tap in tl.static_range(P.stages):  # together, to wait for memory once
+            weights += (load_weights(packed, tile + tap, P),)
         window = unpool(grad, result, positions, at, S.dim, live, first, U)[0]
         for tap in tl.static_range(L.height):
-            weights = load_weights(packed, (across * DEPTHS + depth) * L.height + tap, P)
+            if tap >= P.stages:
+                weights += (load_weights(packed, tile + tap, P),)
             slopes = _operand(window, (L.height - 1 - tap) * L.dilation, P)
-            total = add_product(split(slopes, P), weights, total, P)
-    row, sample, d = locate(group, P.chunk, S.dim, P)
+            total = add_product(split(slopes, P), weights[tap], total, P)
+    row, sample, d = locate(group, P.chunk, S.dim, P, P.vector)
     channel = across * P.columns + tl.arange(0, P.columns)[None, :]
     send_rows(sink, x, batch, sample[:, None], (row + first)[:, None], channel, d[:, None], total)
 
@@ -145,7 +157,7 @@ def _weight_backward(
         lane, sample, d = locate(group, P.columns, S.dim, P)
         at = (sample * L.filters + left + lane) * U.k * S.dim + d
         live = (sample < batch) & (left + lane < L.filters)
-        row, sample, d = locate(group, P.chunk, S.dim, P)
+        row, sample, d = locate(group, P.chunk, S.dim, P, P.vector)
         for first in range(0, max(S.fields, 1), P.chunk):
             image = load_rows(x, batch, sample[None, :], (row + first)[None, :], channel, d[None, :])
             window, whole = unpool(grad, result, positions, at, S.dim, live, first, U)
@@ -202,4 +214,8 @@ def backward(
         _weight_backward(
             tiles * splits, partials=partials, splits=splits, P=plan, U=window, num_warps=plan.warps, **shared
         )
-        sum_partials(partials, weight.numel(), weight_gradient, bias_gradient)
+        if splits > 1:
+            return sum_partials(partials, weight.numel(), weight_gradient, bias_gradient)
+        for gradient, whole in zip(gradients[1:], partials.split(weight.numel()), strict=True):
+            if gradient is not None:
+                gradient.copy_(whole.view_as(gradient))

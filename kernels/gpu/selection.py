@@ -48,6 +48,7 @@ class Unpooling:
     activation: str | None
     total: tl.dtype
     spacing: int = 1  # rows from one position to the next
+    together: int = 2  # entries whose loads are in flight at once
 
 
 plan_unpooling = functools.cache(Unpooling)
@@ -225,7 +226,7 @@ def unpool(
     rows = ()
     for _ in tl.static_range(len(U.rows)):
         rows += (total,)
-    for _ in tl.range(U.k, loop_unroll_factor=2):
+    for _ in tl.range(U.k, loop_unroll_factor=U.together):
         slope = activation_backward(tl.load(grad + at, live, 0.0).to(U.total), result, at, live, U.activation)
         row = tl.load(positions + at, live, 0).to(tl.int32) * U.spacing - first
         updated = ()

@@ -6,6 +6,7 @@
 # Tuples of registers grow in compile-time loops, where mypy fixes their length.
 # mypy: disable-error-code="assignment"
 
+import functools
 from dataclasses import dataclass, replace
 
 import torch
@@ -13,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastfm.kernels.gpu.launch import INTERPRETED
+from fastfm.kernels.gpu.launch import INTERPRETED, architecture
 from fastfm.kernels.gpu.source import Source, Spec, batch_major, source_of
 from fastfm.lookups.lookup import Lookup
 
@@ -38,6 +39,15 @@ def arithmetic(dtype: torch.dtype, tf32: bool) -> tuple[tl.dtype, tl.dtype, str,
     return (operand, total, "tf32", 1) if tf32 else (operand, total, "bf16x6", 3)
 
 
+@functools.cache
+def has_tf32() -> bool:
+    """Whether the GPU's tensor cores take TF32, and with it the bfloat16 parts of a float32."""
+    if INTERPRETED:
+        return True
+    chip = architecture()
+    return chip >= 80 if isinstance(chip, int) else chip == "gfx942"
+
+
 def allows_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
@@ -59,6 +69,14 @@ def operand_source(x: Tensor | Lookup) -> tuple[Source, Spec]:
 def multiply(a: tl.tensor, b: tl.tensor, total: tl.tensor, P: tl.constexpr) -> tl.tensor:
     """`total + a @ b`."""
     return tl.dot(a.to(P.operand), b.to(P.operand), total, input_precision=P.precision, out_dtype=P.total)
+
+
+@triton.jit
+def unbiased(a: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """Tensor cores cut an operand down to TF32. This adds what it loses on average: under one step."""
+    if P.precision == "tf32":
+        a *= 1 + 0.7 * 2**-11
+    return a
 
 
 @triton.jit
