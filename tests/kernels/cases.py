@@ -1,5 +1,7 @@
 """Calls that launch every kernel: the benchmark workloads, then the other compile-time branches."""
 
+from unittest import mock
+
 import torch
 
 import fastfm
@@ -32,6 +34,24 @@ def fm(count, dim, **options):
 
 def ccpm(channels, heights, **options):
     return fastfm.nn.CCPMStack(39, channels, heights, **options)(fields(39, 16))
+
+
+def wide(call, design="fused", tf32=False):
+    """Both passes of wide convolutions, since each reads these settings."""
+    with (
+        mock.patch("fastfm.kernels.gpu.conv_topk.WIDE_DESIGN", design),
+        torch.backends.cudnn.flags(enabled=True, allow_tf32=tf32),
+    ):
+        result = call()
+        result.backward(torch.empty_like(result))
+
+
+def ccpm_wide():
+    return ccpm((64, 128, 256), (7, 5, 3), padding="full", order="position")
+
+
+def conv(x, channels, filters, **options):
+    return fastfm.conv_topk(x, weights(filters, channels, 2, 1, dtype=x.dtype), k=2, **options)
 
 
 def afm(x, width, **options):
@@ -91,7 +111,9 @@ WORKLOADS = {
     "cin-first": lambda: cin(fields(39, 16), None, 128),
     "cin-later": lambda: cin(fields(39, 16), 128, 128),
     "ccpm-narrow": lambda: ccpm((4, 4), (6, 5)),
-    "ccpm-wide": lambda: ccpm((64, 128, 256), (7, 5, 3), padding="full", order="position"),
+    "ccpm-wide": lambda: wide(ccpm_wide),
+    "ccpm-wide-tf32": lambda: wide(ccpm_wide, tf32=True),
+    "ccpm-wide-cudnn": lambda: wide(ccpm_wide, "cudnn"),
     "optimizers": lambda: launch_optimizer_kernels("meta"),
     "kmax": lambda: fastfm.kmax_pool(weights(BATCH, 4, 39, 16), 19, 2),
 }
@@ -113,6 +135,10 @@ BRANCHES = {
         activation="relu",
         stride=2,
         order="position",
+    ),
+    "conv-wide-lookup": lambda: wide(lambda: conv(everything(torch.bfloat16), 1, 300, activation="relu")),
+    "conv-wide-float16": lambda: wide(
+        lambda: conv(weights(BATCH, 20, 7, 5, dtype=torch.float16), 20, 3, stride=2)
     ),
     "kmax-48": lambda: fastfm.kmax_pool(weights(8, 100, 4), 48, 1, order="position"),
     "kmax-tall": lambda: fastfm.kmax_pool(weights(8, 5000, dtype=torch.float16), 100, 1),

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import fastfm
 from fastfm import reference
 from fastfm.dispatch.backends import backend_for
+from tests.conftest import TARGETS, forcing
 from tests.ops.cases import (
     KINDS,
     TOLERANCE,
@@ -37,6 +38,25 @@ AWKWARD = [
     [INF, 5, INF, 6, INF, INF, 7],
     [-3, -2, -1, -4, -0.5, -5, -6],
 ]
+DESIGNS = [
+    f"{target}-{design}" if design else target
+    for target in TARGETS
+    for design in (("narrow", "fused", "cudnn") if target.startswith("triton") else (None,))
+]
+
+
+@pytest.fixture(params=DESIGNS)
+def conv_device(request, monkeypatch):
+    """As `device`, with each of Triton's designs taking every layer that it can, and cuDNN the rest."""
+    backend, name, *design = request.param.split("-")
+    if design:
+        from fastfm.kernels.gpu import conv_topk
+
+        monkeypatch.setattr(conv_topk, "WIDE_DESIGN", "fused" if design == ["fused"] else "cudnn")
+        if design != ["narrow"]:
+            monkeypatch.setattr(conv_topk, "_is_narrow", lambda *_: False)
+    with forcing(f"{backend}-{name}") as device:
+        yield device
 
 
 def best_positions(column, k, order):
@@ -94,13 +114,13 @@ def test_reference_on_ties_zeros_nans_and_infinities(order, dtype):
 
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize(("height", "filters"), [(7, 1), (7, 64), (300, 1)])
-def test_conv_topk_on_ties_zeros_nans_and_infinities(device, order, height, filters):
-    weight = torch.ones(filters, 1, 1, 1, device=device)
+def test_conv_topk_on_ties_zeros_nans_and_infinities(conv_device, order, height, filters):
+    weight = torch.ones(filters, 1, 1, 1, device=conv_device)
 
     def select(columns):
         return fastfm.conv_topk(columns.T[None], weight, k=3, order=order)[0, 0].T
 
-    assert_selects(select, awkward_columns(device, torch.float32, height), 3, order)
+    assert_selects(select, awkward_columns(conv_device, torch.float32, height), 3, order)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=label)
@@ -168,9 +188,9 @@ def test_last_position_fits_its_dtype(device, height):
     ],
     ids=label,
 )
-def test_conv_topk_options(device, kind, options):
-    check(device, case("conv_topk", kind, **options))
-    check(device, case("conv_topk", kind, **options), coarse=True)
+def test_conv_topk_options(conv_device, kind, options):
+    check(conv_device, case("conv_topk", kind, **options))
+    check(conv_device, case("conv_topk", kind, **options), coarse=True)
 
 
 @given(data=st.data(), shape=st.tuples(st.integers(1, 5), st.integers(1, 7), st.integers(1, 9)))
@@ -224,37 +244,37 @@ WIDE = {"padding": "full", "order": "position"}
     ],
     ids=label,
 )
-def test_conv_topk_on_wide_and_tall_input(device, kind, shape, options, dtype):
-    check(device, case("conv_topk", kind, shape, **options), dtype, coarse=True)
+def test_conv_topk_on_wide_and_tall_input(conv_device, kind, shape, options, dtype):
+    check(conv_device, case("conv_topk", kind, shape, **options), dtype, coarse=True)
 
 
-def test_wide_conv_topk_keeps_float32_precision(device):
+def test_wide_conv_topk_keeps_float32_precision(conv_device):
     """Coarse numbers would survive TF32; these do not."""
-    check(device, case("conv_topk", "tensor", (2, 5, 8), channels=32, filters=32))
+    check(conv_device, case("conv_topk", "tensor", (2, 5, 8), channels=32, filters=32))
 
 
 @pytest.mark.parametrize("filters", [1, 64])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=label)
-def test_conv_topk_selects_before_rounding(device, filters, dtype):
+def test_conv_topk_selects_before_rounding(conv_device, filters, dtype):
     """The three sums are 1, 1 + 2^-14 and 1 + 2^-13, which half precision cannot tell apart."""
-    x = torch.tensor([1, 0, 1, 2**-14, 1, 2**-13], dtype=dtype, device=device).requires_grad_()
+    x = torch.tensor([1, 0, 1, 2**-14, 1, 2**-13], dtype=dtype, device=conv_device).requires_grad_()
     weight = x.new_ones(filters, 1, 2, 1)
     fastfm.conv_topk(x.view(1, 6, 1), weight, k=1, stride=2, padding="valid")[0, 0].sum().backward()
     assert x.grad.tolist() == [0, 0, 0, 0, 1, 1]
 
 
-def test_conv_topk_selects_after_the_bias_and_before_the_activation(device):
-    x = torch.tensor([[[1.0], [2.0]]], device=device, requires_grad=True)
+def test_conv_topk_selects_after_the_bias_and_before_the_activation(conv_device):
+    x = torch.tensor([[[1.0], [2.0]]], device=conv_device, requires_grad=True)
     weight, bias = x.new_ones(1, 1, 1, 1), x.new_full((1,), 2.0**30)  # the bias makes a tie in float32
     fastfm.conv_topk(x, weight, bias, k=1).sum().backward()
     assert x.grad.flatten().tolist() == [1, 0]
-    x = torch.tensor([-3.0, 1.0, -1.0], device=device).view(1, 3, 1)
+    x = torch.tensor([-3.0, 1.0, -1.0], device=conv_device).view(1, 3, 1)
     assert fastfm.conv_topk(x, weight, k=2, activation="relu", order="position").flatten().tolist() == [1, 0]
 
 
 @pytest.mark.parametrize("activation", [None, "relu", "tanh"])
-def test_conv_topk_keeps_nan_and_infinity_within_their_windows(device, activation):
-    t = Inputs(device, coarse=True)
+def test_conv_topk_keeps_nan_and_infinity_within_their_windows(conv_device, activation):
+    t = Inputs(conv_device, coarse=True)
     call = case("conv_topk", "tensor", k=5, activation=activation)(t)
     x = t.leaves["x"].detach()
     x[0, 0, 0], x[1, 4, 1], x[2, 2, 2], x[3, 1, 3], x[3, 2, 4] = INF, -INF, NAN, 1e4, -1e4
@@ -289,9 +309,9 @@ def test_kmax_schedule(arguments, expected):
 
 
 @pytest.mark.parametrize("stride", [1, 2])
-def test_a_column_of_nothing_but_padding(device, stride):
+def test_a_column_of_nothing_but_padding(conv_device, stride):
     shapes = (2, 0, 4), (3, 1, 2, 1), (3,)
-    x, weight, bias = (torch.randn(shape, device=device, requires_grad=True) for shape in shapes)
+    x, weight, bias = (torch.randn(shape, device=conv_device, requires_grad=True) for shape in shapes)
     result = fastfm.conv_topk(x, weight, bias, k=1, padding=2, stride=stride)
     result.sum().backward()
     assert result.equal(bias[:, None, None].expand(2, 3, 1, 4))
@@ -303,6 +323,6 @@ def test_kmax_pool_keeps_the_sign_of_a_zero(device):
     assert fastfm.kmax_pool(x, 3, 1).signbit().tolist() == [[True, False, True]]
 
 
-def test_a_convolution_of_no_width(device):
-    x, weight = torch.ones(2, 5, 0, device=device), torch.ones(3, 1, 2, 1, device=device)
+def test_a_convolution_of_no_width(conv_device):
+    x, weight = torch.ones(2, 5, 0, device=conv_device), torch.ones(3, 1, 2, 1, device=conv_device)
     assert fastfm.conv_topk(x, weight, k=2).shape == (2, 3, 2, 0)
