@@ -3,11 +3,12 @@
 from functools import partial
 
 import pytest
+import torch
 
 import fastfm
 from benchmarks.contenders import compiled, op_peers
 from benchmarks.ops import LAG_LIMITS, OPS, PASSES, compare_op
-from benchmarks.tables import SHAPES, TARGETS
+from benchmarks.tables import LIMITS, SHAPES, TARGETS
 from benchmarks.verdict import NAIVE, OURS
 from benchmarks.workloads import BATCHES, ON_GPU, TARGET, UNTUNED, WORKLOADS, sized_for
 from fastfm.selfcheck.trial import Trial
@@ -88,3 +89,27 @@ def test_op(compare, pytestconfig, op, name, mode):
             section=SHAPES, lag_limit=None if ON_GPU or mode == "compiled" else LAG_LIMITS[trial.backward]
         )
     compare_op(compare, trial, forwards, floor=ON_GPU, mode=MODES[mode], **facts)
+
+
+@pytest.mark.target
+@pytest.mark.xdist_group("ccpm_wide")
+@pytest.mark.skipif(not ON_GPU, reason="only a GPU has two designs")
+@pytest.mark.parametrize("precision", ["TF32", "float32"])
+@pytest.mark.parametrize("mode", PASSES)
+def test_wide_design(compare, monkeypatch, mode, precision):
+    """`WIDE_DESIGN` against the other design, as its only peer. Below 1, the setting should change."""
+    from fastfm.kernels.gpu import conv_topk  # imports Triton
+
+    chosen = conv_topk.WIDE_DESIGN
+    (other,) = {"fused", "cudnn"} - {chosen}
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", precision == "TF32")
+    monkeypatch.setattr(conv_topk, "WIDE_DESIGN", chosen)  # so that it is put back
+    trial = Trial("ccpm_wide", sized_for("ccpm_wide", TARGET), backward=mode == "both")
+
+    def forward(design, given):
+        conv_topk.WIDE_DESIGN = design  # and stays, for the backward
+        return trial.ours(given)
+
+    forwards = {OURS: partial(forward, chosen), other: partial(forward, other)}
+    label = f"{chosen} over {other}: {PASSES[mode]}, {precision}"
+    compare_op(compare, trial, forwards, section=LIMITS, mode=label, target=1)
