@@ -22,7 +22,6 @@ from fastfm.kernels.gpu.conv_narrow import _image_source
 from fastfm.kernels.gpu.gather import check_ids, load_rows
 from fastfm.kernels.gpu.launch import Kernel, block_size, cdiv
 from fastfm.kernels.gpu.selection import (
-    MAX_LENGTH,
     Selection,
     max_k,
     nothing_selected,
@@ -45,8 +44,9 @@ from fastfm.lookups.lookup import Lookup
 SHARED_BYTES = 2**16  # that any GPU gives a program
 _MAX_REACH = 24  # rows from the first tap to the last, which the backward holds in registers
 _MAX_HEIGHT = 8  # the weight's gradient has a tile of sums for each tap
-_MAX_WEIGHTS = 2**26  # so that offsets into padded, split weights fit 32 bits
-_MAX_STRIDE = 2**15  # and rows too
+_MAX_LENGTH = 1024  # a program walks its columns alone
+_MAX_STRIDE = 8  # the backward multiplies the zeros between positions
+_MAX_WEIGHTS = 2**24  # so that offsets into padded, split weights fit 32 bits
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +85,7 @@ def holds(x: Tensor | Lookup, weight: Tensor, options: ConvOptions) -> bool:
         has_tf32()
         and torch.float64 not in (x.dtype, weight.dtype)
         and options.k <= max_k(False)
-        and options.length <= MAX_LENGTH
+        and options.length <= _MAX_LENGTH
         and options.stride <= _MAX_STRIDE
         and height <= _MAX_HEIGHT
         and (height - 1) * options.dilation <= _MAX_REACH
@@ -198,6 +198,7 @@ def _forward(
             channel = tl.arange(0, P.inner) + step // L.height * P.inner
             image = load_rows(x, batch, sample[:, None], field[:, None], channel[None, :], d[:, None])
             weights = load_weights(packed, across * STEPS + step, P)
+            # Arithmetic sends the image through registers, which spares it a transposition on Hopper.
             total = add_product(split(unbiased(image, P), P), weights, total, P)
         if bias is not None:
             lane = across * P.columns + tl.arange(0, P.columns)[None, :]

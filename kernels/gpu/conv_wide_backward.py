@@ -32,7 +32,7 @@ from fastfm.lookups.lookup import Lookup
 # out for `mma.sync` in runs of 32, and would count a shorter run twice.
 _DEPTH = 32
 _PARTIAL_ELEMENTS = 2**23
-_LEAST_GROUPS = 4  # of places, that are worth a tile of partial sums
+_LEAST_PLACES = 64  # that are worth a tile of partial sums
 _BUSY_PROGRAMS = 792  # whole waves on 132 multiprocessors, whether each holds one, two or three
 
 
@@ -73,8 +73,8 @@ def _weight_plan(shape: torch.Size, options: ConvOptions, tf32: bool) -> tuple[P
 def _operand(window: tl.tuple, FIRST: tl.constexpr, P: tl.constexpr) -> tl.tensor:
     """`chunk` of the window's `[filters x places]` from `FIRST` on, as `[chunk x places, filters]`."""
     FILTERS: tl.constexpr = window[0].numel // P.places
-    pieces = ()
-    for r in tl.static_range(P.chunk):
+    pieces = (window[FIRST],)
+    for r in tl.static_range(1, P.chunk):
         pieces += (window[FIRST + r],)
     for _ in tl.static_range(3 if P.chunk == 8 else 4):
         joined = ()
@@ -208,7 +208,7 @@ def backward(
     if weight_gradient is not None or bias_gradient is not None:
         plan, window = _weight_plan(weight.shape, options, tf32)
         tiles, sums = cdiv(channels, plan.inner) * cdiv(filters, plan.columns), weight.numel() + filters
-        worthwhile = cdiv(batch * spec.dim, plan.places * _LEAST_GROUPS)
+        worthwhile = cdiv(batch * spec.dim, _LEAST_PLACES)
         splits = max(min(worthwhile, _BUSY_PROGRAMS // tiles, _PARTIAL_ELEMENTS // sums), 1)
         partials = grad.new_empty(sums, splits, dtype=torch.float32)
         _weight_backward(

@@ -51,7 +51,7 @@ def test_fused_conv_over_several_tiles(device, monkeypatch, shape, options, tf32
 
 def test_fused_conv_sums_several_shares_of_a_batch(device, monkeypatch):
     monkeypatch.setattr(conv_wide_backward, "_BUSY_PROGRAMS", 2)
-    check(device, case("conv_topk", "tensor", (9, 5, 4), channels=2))
+    check(device, case("conv_topk", "tensor", (17, 5, 4), channels=2))
 
 
 @pytest.mark.parametrize("name", ["x", "weight", "bias"])
@@ -79,6 +79,7 @@ def test_fused_conv_does_not_round_its_operands(device, kind):
     assert (fused != plain).float().mean() < 0.05
 
 
+@pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")  # the interpreter's numpy
 def test_fused_conv_keeps_an_infinite_weight(device):
     x = torch.tensor([[[1.0], [-2.0], [0.3]]], device=device)
     weight = torch.tensor([math.inf, 0.1], device=device).view(2, 1, 1, 1)
@@ -92,9 +93,10 @@ def test_fused_conv_of_a_strided_image(device):
     check(device, case("conv_topk", "tensor", (2, 5, 4), channels=3), view=channels_last)
 
 
-def test_fused_conv_of_no_samples(device):
+@pytest.mark.parametrize("shape", [(0, 5, 4), (2, 5, 0)], ids=label)
+def test_fused_conv_of_no_places(device, shape):
     t = Inputs(device)
-    case("conv_topk", "tensor", (0, 5, 4))(t)().sum().backward()
+    case("conv_topk", "tensor", shape)(t)().sum().backward()
     assert not t.leaves["weight"].grad.any() and not t.leaves["bias"].grad.any()
 
 

@@ -24,6 +24,8 @@ from tests.ops.cases import (
     spare_compiling,
 )
 
+pytestmark = pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")  # the interpreter's numpy
+
 ORDERS = ["value", "position"]
 NAN, INF = math.nan, math.inf
 AWKWARD = [
