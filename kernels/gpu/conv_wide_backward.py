@@ -48,11 +48,10 @@ def _image_plan(shape: torch.Size, rows: int, options: ConvOptions, tf32: bool) 
     """`inner` counts filters and `columns` channels. Each thread unpools one or two columns at a time."""
     _, channels, height, _ = shape
     chunk, columns = chunk_for(rows), block_size(channels, 128 if tf32 else 64, 16)
-    stages = min(
-        height, (SHARED_BYTES // (_DEPTH * (4 if tf32 else 6)) - 128) // columns
-    )  # beside the slopes
+    # As many taps' weights as fit beside a tile of slopes. Split ones would run out of registers.
+    stages = min(height, (SHARED_BYTES // (4 * _DEPTH) - 128) // columns) if tf32 else 1
     plan = Plan(*arithmetic(torch.float32, tf32), chunk, 128 // chunk, _DEPTH, columns, 8, stages=stages)
-    return plan, _window(chunk, height, options, chunk)
+    return plan, _window(chunk, height, options, 8)
 
 
 @functools.cache
@@ -60,8 +59,8 @@ def _weight_plan(shape: torch.Size, options: ConvOptions, tf32: bool) -> tuple[P
     """`inner` counts channels and `columns` filters. Each thread unpools one or two columns at a time."""
     filters, channels, height, _ = shape
     # The sums take `height * columns / 2` registers. Split operands leave room for fewer places or columns.
-    if height <= 3 and channels > 64 and filters > 32:
-        places, inner, columns, warps = 8 if tf32 else 4, 128, 64, 8
+    if tf32 and height <= 3 and channels > 64 and filters > 32:
+        places, inner, columns, warps = 8, 128, 64, 8
     else:
         places, columns = (8, 16) if filters <= 16 or (height > 5 and not tf32) else (8 if tf32 else 4, 32)
         inner, warps = block_size(channels, 64, 16), 4
