@@ -1,4 +1,4 @@
-"""Matrix products that keep float32's precision unless torch's matmul flag allows TF32.
+"""Matrix products that keep float32's precision unless torch's flags allow TF32.
 
 `P` is a kernel's plan, with the fields of `Arithmetic`.
 """
@@ -6,6 +6,7 @@
 # Tuples of registers grow in compile-time loops, where mypy fixes their length.
 # mypy: disable-error-code="assignment"
 
+import functools
 from dataclasses import dataclass, replace
 
 import torch
@@ -13,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastfm.kernels.gpu.launch import INTERPRETED
+from fastfm.kernels.gpu.launch import INTERPRETED, architecture
 from fastfm.kernels.gpu.source import Source, Spec, batch_major, source_of
 from fastfm.lookups.lookup import Lookup
 
@@ -38,8 +39,22 @@ def arithmetic(dtype: torch.dtype, tf32: bool) -> tuple[tl.dtype, tl.dtype, str,
     return (operand, total, "tf32", 1) if tf32 else (operand, total, "bf16x6", 3)
 
 
+@functools.cache
+def has_tf32() -> bool:
+    """Whether the GPU's tensor cores take TF32, and with it the bfloat16 parts of a float32."""
+    if INTERPRETED:
+        return True
+    chip = architecture()
+    return chip >= 80 if isinstance(chip, int) else chip == "gfx942"
+
+
 def allows_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def convolutions_allow_tf32() -> bool:
+    """The flag that torch hands to cuDNN. Unlike the matmul flag, it is on by default."""
+    return torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
 
 
 def operand_source(x: Tensor | Lookup) -> tuple[Source, Spec]:
@@ -54,6 +69,14 @@ def operand_source(x: Tensor | Lookup) -> tuple[Source, Spec]:
 def multiply(a: tl.tensor, b: tl.tensor, total: tl.tensor, P: tl.constexpr) -> tl.tensor:
     """`total + a @ b`."""
     return tl.dot(a.to(P.operand), b.to(P.operand), total, input_precision=P.precision, out_dtype=P.total)
+
+
+@triton.jit
+def unbiased(a: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """Tensor cores cut an operand down to TF32. This adds what it loses on average: under one step."""
+    if P.precision == "tf32":
+        a *= 1 + 0.7 * 2**-11
+    return a
 
 
 @triton.jit
@@ -77,13 +100,28 @@ def split(a: tl.tensor, P: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def multiply_parts(a: tl.tuple, b: tl.tuple, P: tl.constexpr) -> tl.tensor:
-    """`a @ b`, each given as its parts. One part will do for an operand that it holds exactly."""
+def multiply_parts(a: tl.tuple, b: tl.tuple, P: tl.constexpr, INFINITIES: tl.constexpr = False) -> tl.tensor:
+    """`a @ b`, each given as its parts. One part will do for an operand that it holds exactly.
+
+    The lesser parts of an infinity are NaN. So is the result, unless `INFINITIES` are to be kept.
+    """
     PRECISION: tl.constexpr = "ieee" if P.parts > 1 else P.precision
     # Tensor cores truncate their sums: so start from zero, and with the smallest terms.
     total = tl.zeros((a[0].shape[0], b[0].shape[1]), P.total)
     for order in tl.static_range(P.parts - 1, -1, -1):
+        if INFINITIES and order == 0:
+            total = tl.where(total == total, total, 0.0)
         for i in tl.static_range(len(a)):
             if i <= order and order - i < len(b):
                 total = tl.dot(a[i], b[order - i], total, input_precision=PRECISION, out_dtype=P.total)
+    return total
+
+
+@triton.jit
+def add_product(a: tl.tuple, b: tl.tuple, total: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """`total + a @ b`, each given as its parts, with infinities kept."""
+    if P.parts > 1:
+        total += multiply_parts(a, b, P, True)
+    else:
+        total = multiply(a[0], b[0], total, P)
     return total
