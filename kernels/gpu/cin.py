@@ -20,9 +20,9 @@ from torch import Tensor
 from fastfm.common.checks import sum_dtype
 from fastfm.kernels.gpu import dense
 from fastfm.kernels.gpu.gather import load_rows
-from fastfm.kernels.gpu.launch import INTERPRETED, Kernel, block_size, cdiv
+from fastfm.kernels.gpu.launch import Kernel, block_size, cdiv
 from fastfm.kernels.gpu.partials import sum_partials
-from fastfm.kernels.gpu.source import NO_SOURCE, Source, source_of
+from fastfm.kernels.gpu.source import NO_SOURCE, Source
 from fastfm.kernels.gpu.tensor_cores import (
     Arithmetic,
     allows_tf32,
@@ -31,6 +31,7 @@ from fastfm.kernels.gpu.tensor_cores import (
     operand_source,
     split,
 )
+from fastfm.kernels.gpu.weight_tiles import pack
 from fastfm.lookups.lookup import Lookup
 
 _WEIGHT_BYTES = 8192  # of a tile: two in flight and the other operand then fit any GPU's shared memory
@@ -67,21 +68,6 @@ def _places(first: tl.tensor, COUNT: tl.constexpr, DIM: tl.constexpr) -> tuple:
     RUN: tl.constexpr = min(DIM & -DIM, COUNT)  # spelled out as a factor, or the loads are scalar
     local = (first % DIM).to(tl.int32) // RUN * RUN + tl.arange(0, COUNT)
     return first // DIM + local // DIM, local % DIM
-
-
-@Kernel
-def _pack(packed: tl.tensor, weight: Source, columns: tl.int64, P: tl.constexpr) -> None:
-    """Cut `weight` `[columns, F, inner]` into padded, split tiles, in the order that they are used."""
-    S: tl.constexpr = weight.spec
-    DEPTHS: tl.constexpr = (S.dim + P.inner - 1) // P.inner
-    tile = tl.program_id(0)
-    column, k = tl.arange(0, P.columns)[:, None], tl.arange(0, P.inner)[None, :]
-    left, top = tile // (S.fields * DEPTHS) * P.columns, tile // S.fields % DEPTHS * P.inner
-    parts = split(load_rows(weight, columns, left + column, tile % S.fields, 0, top + k), P)
-    for part in tl.static_range(P.parts):
-        tl.store(
-            packed + ((tile.to(tl.int64) * P.parts + part) * P.columns + column) * P.inner + k, parts[part]
-        )
 
 
 @Kernel
@@ -184,13 +170,9 @@ def _weight_backward(
 
 def _packed(weight: Tensor, dtype: torch.dtype, widest: int) -> tuple[Tensor, Plan]:
     """`weight` `[columns, F, inner]` as `_contract` takes it, with the plan for both."""
-    columns, fields, inner = weight.shape
+    columns, _, inner = weight.shape
     plan = _plan(inner, columns, widest, dtype, allows_tf32())
-    tiles = cdiv(columns, plan.columns) * cdiv(inner, plan.inner) * fields
-    stored = torch.bfloat16 if plan.parts > 1 else sum_dtype(dtype) if INTERPRETED else dtype
-    packed = weight.new_empty(tiles, plan.parts, plan.columns, plan.inner, dtype=stored)
-    _pack(tiles, packed=packed, weight=source_of(weight)[0], columns=columns, P=plan)
-    return packed, plan
+    return pack(weight, plan), plan
 
 
 def _sources(x: Tensor | Lookup, hidden: Tensor | None) -> tuple[Source, Source]:

@@ -28,7 +28,7 @@ from fastfm.kernels.gpu.selection import (
     store_selected,
     unpool,
 )
-from fastfm.kernels.gpu.source import Source, Spec, batch_major, source_of
+from fastfm.kernels.gpu.source import Source, Spec, image_source
 from fastfm.kernels.gpu.unpooling import suits_look_up, unpool_by_look_up
 from fastfm.lookups.lookup import Lookup
 
@@ -255,12 +255,6 @@ def _backward(
             send_rows(sink, x, batch, sample, field, channel, d, group.reshape(d.shape))
 
 
-def _image_source(x: Tensor | Lookup) -> tuple[Source, Spec]:
-    """The rows are the fields, and the channels their partners."""
-    x = batch_major(x)
-    return source_of(x.transpose(1, 2) if isinstance(x, Tensor) and x.ndim == 4 else x)
-
-
 def forward(
     outputs: list[Tensor],
     x: Tensor | Lookup,
@@ -268,7 +262,7 @@ def forward(
     bias: Tensor | None,
     options: ConvOptions,
 ) -> None:
-    source, spec = _image_source(x)
+    source, spec = image_source(x)
     out, positions = outputs if len(outputs) == 2 else (outputs[0], None)
     batch, (filters, _, height, _) = out.shape[0], weight.shape
     window, selection = _forward_plan(filters, height, spec, options)
@@ -290,7 +284,7 @@ def backward(
     options: ConvOptions,
 ) -> None:
     x_gradient, weight_gradient, bias_gradient = gradients
-    source, spec = _image_source(x)
+    source, spec = image_source(x)
     batch, (filters, channels, height, _) = grad.shape[0], weight.shape
     window, unpooling, registers = _backward_plan(filters, height, spec, options)
     parts = cdiv(batch * spec.dim, _BACKWARD_BLOCK) * max(cdiv(spec.fields, window.chunk), 1)

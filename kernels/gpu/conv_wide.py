@@ -17,8 +17,6 @@ import triton.language as tl
 from torch import Tensor
 
 from fastfm.common.options import ConvOptions
-from fastfm.kernels.gpu.cin import _pack
-from fastfm.kernels.gpu.conv_narrow import _image_source
 from fastfm.kernels.gpu.gather import check_ids, load_rows
 from fastfm.kernels.gpu.launch import Kernel, block_size, cdiv
 from fastfm.kernels.gpu.selection import (
@@ -29,7 +27,7 @@ from fastfm.kernels.gpu.selection import (
     plan_selection,
     store_selected,
 )
-from fastfm.kernels.gpu.source import Source, source_of
+from fastfm.kernels.gpu.source import Source, image_source
 from fastfm.kernels.gpu.tensor_cores import (
     Arithmetic,
     add_product,
@@ -39,6 +37,7 @@ from fastfm.kernels.gpu.tensor_cores import (
     split,
     unbiased,
 )
+from fastfm.kernels.gpu.weight_tiles import pack
 from fastfm.lookups.lookup import Lookup
 
 SHARED_BYTES = 2**16  # that any GPU gives a program
@@ -119,16 +118,6 @@ def _plan(
     registers = 128 if k <= 3 and parts == 1 and not is_lookup else None
     plan = Plan(*products, chunk, places, inner, columns, 8, vector, stages, registers)
     return plan, plan_selection(k, options.length, options.by_position, False, chunk=chunk)
-
-
-def pack(weight: Tensor, plan: Plan) -> Tensor:
-    """`weight` `[columns, taps, inner]` as padded, split tiles: taps vary fastest, and columns slowest."""
-    columns, taps, inner = weight.shape
-    tiles = cdiv(columns, plan.columns) * cdiv(inner, plan.inner) * taps
-    stored = torch.bfloat16 if plan.parts > 1 else torch.float32 if plan.operand.is_fp32() else weight.dtype
-    packed = weight.new_empty(tiles, plan.parts, plan.columns, plan.inner, dtype=stored)
-    _pack(tiles, packed=packed, weight=source_of(weight)[0], columns=columns, P=plan)
-    return packed
 
 
 @triton.jit
@@ -214,7 +203,7 @@ def _forward(
 def forward(
     outputs: list[Tensor], x: Tensor | Lookup, weight: Tensor, bias: Tensor | None, options: ConvOptions
 ) -> None:
-    source, spec = _image_source(x)
+    source, spec = image_source(x)
     out, positions = outputs if len(outputs) == 2 else (outputs[0], None)
     # Operands stay in half precision only where that rounds nothing.
     exact = weight.dtype == x.dtype and source.scales is None and not spec.has_bags

@@ -17,14 +17,13 @@ import triton.language as tl
 from torch import Tensor
 
 from fastfm.common.options import ConvOptions
-from fastfm.kernels.gpu.conv_narrow import _image_source
 from fastfm.kernels.gpu.conv_wide import SHARED_BYTES, Plan, chunk_for, layer_of, load_weights, locate, pack
 from fastfm.kernels.gpu.gather import load_rows
 from fastfm.kernels.gpu.launch import Kernel, block_size, cdiv, even_share
 from fastfm.kernels.gpu.partials import sum_partials
 from fastfm.kernels.gpu.scatter import Sink, close_sink, open_sink, send_rows, spread_hot_rows
 from fastfm.kernels.gpu.selection import Unpooling, plan_unpooling, unpool
-from fastfm.kernels.gpu.source import Source
+from fastfm.kernels.gpu.source import Source, image_source
 from fastfm.kernels.gpu.tensor_cores import add_product, arithmetic, convolutions_allow_tf32, split
 from fastfm.lookups.lookup import Lookup
 
@@ -188,7 +187,7 @@ def backward(
 ) -> None:
     """Slopes are float32 whatever is stored, so the products are too."""
     x_gradient, weight_gradient, bias_gradient = gradients
-    source, spec = _image_source(x)
+    source, spec = image_source(x)
     batch, (filters, channels, _, _), tf32 = len(grad), weight.shape, convolutions_allow_tf32()
     shared: dict[str, Any] = dict(
         grad=grad, result=outputs[0], positions=outputs[1], x=source, batch=batch,

@@ -92,6 +92,12 @@ def source_of(x: Tensor | Lookup, partners: int | None = None) -> tuple[Source, 
     return Source(table, x.ids.contiguous(), values, fields.tensors()[0], marked), spec
 
 
+def image_source(x: Tensor | Lookup) -> tuple[Source, Spec]:
+    """Of a convolution's input: the rows are the fields, and the channels their partners."""
+    x = batch_major(x)
+    return source_of(x.transpose(1, 2) if isinstance(x, Tensor) and x.ndim == 4 else x)
+
+
 def optional_source(x: Tensor | Lookup | None) -> Source:
     return NO_SOURCE if x is None else source_of(x)[0]
 
