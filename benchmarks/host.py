@@ -29,6 +29,19 @@ def both_passes(forward, leaves):
     return lambda: torch.autograd.grad(forward(), leaves, grad)
 
 
+class Nothing(torch.autograd.Function):
+    """The least that any op written in Python costs."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.new_empty(BATCH)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return torch.zeros_like(ctx.saved_tensors[0])
+
+
 def calls():
     sizes, ids = (20,) * FIELDS, torch.zeros(BATCH, FIELDS, dtype=torch.int64)
     table = torch.zeros(sum(sizes), DIM, requires_grad=True)
@@ -47,6 +60,7 @@ def calls():
 
     return {
         "x * 2, for scale": both_passes(lambda: tables[0] * 2, tables[0]),
+        "an empty autograd Function": both_passes(lambda: Nothing.apply(table), table),
         "fm": both_passes(through(fastfm.fm), table),
         "fm, sparse": both_passes(through(fastfm.fm, sparse=True), table),
         "pairwise_dot": both_passes(through(fastfm.pairwise_dot), table),
@@ -64,4 +78,4 @@ if __name__ == "__main__":
     print("microseconds, forward plus backward")
     with fastfm.backend("triton"):
         for name, call in calls().items():
-            print(f"{name:26}{min(timeit.repeat(call, number=100, repeat=40)) * 1e4:6.0f}")
+            print(f"{name:28}{min(timeit.repeat(call, number=100, repeat=40)) * 1e4:6.0f}")

@@ -34,7 +34,9 @@ def write_for_xlearn(path, ids, labels, field_aware):
 
 @pytest.mark.target
 @pytest.mark.filterwarnings("ignore:Benchmark fixture was not used")
-@pytest.mark.parametrize(("model", "dim", "rows"), [("fm", 16, ROWS), ("ffm", 4, ROWS // 4)])
+@pytest.mark.parametrize(
+    ("model", "dim", "rows"), [("fm", 16, ROWS), ("ffm", 4, ROWS), ("ffm", 4, ROWS // 4)]
+)
 def test_epoch(compare, tmp_path, model, dim, rows):
     if not compare.timing:
         pytest.skip("fills no cache that lasts")

@@ -25,6 +25,10 @@ class Side(NamedTuple):
     alone: Tensor  # [B]: the logit of its own fields; the bias is in one side only
     vectors: Tensor  # [B, K]
 
+    def for_keeping(self) -> "Side":
+        """A product with a few contexts is faster along the candidates."""
+        return Side(self.alone, self.vectors.T.contiguous().T)
+
 
 @dataclass(frozen=True, repr=False)
 class Candidates:
@@ -54,11 +58,8 @@ class ScoresCandidates:
             >>> model.score_candidates(torch.tensor([[99]]), items).shape
             torch.Size([1, 3])
         """
-        _check_ids("candidates", candidates)
-        columns = self.embedding.num_columns - candidates.shape[1]
-        fields = range(_count_fields(self.embedding, columns), self.embedding.num_fields)
-        side = _side_of_ids(self, "candidates", candidates, fields)
-        return Candidates(self, versions_of(self), candidates.clone(), side)
+        side = _side_of_candidates(self, candidates)
+        return Candidates(self, versions_of(self), candidates.clone(), side and side.for_keeping())
 
     def score_candidates(self: Any, context: Tensor, candidates: Tensor | Candidates) -> Tensor:
         """Score each of U contexts, such as users, with each of N candidates, such as items.
@@ -80,10 +81,13 @@ class ScoresCandidates:
             True
         """
         _check_ids("context", context)
-        kept = candidates if isinstance(candidates, Candidates) else self.prepare_candidates(candidates)
-        if kept.model is not self or kept.versions != versions_of(self):
+        if not isinstance(candidates, Candidates):
+            ids, theirs = candidates, _side_of_candidates(self, candidates)
+        elif candidates.model is self and candidates.versions == versions_of(self):
+            ids, theirs = candidates.ids, candidates.side
+        else:
             raise ValueError("these candidates were prepared with other weights: prepare them again")
-        columns, rest = context.shape[1], kept.ids.shape[1]
+        columns, rest = context.shape[1], ids.shape[1]
         if columns + rest != self.embedding.num_columns:
             raise ValueError(
                 f"context and candidates must have {self.embedding.num_columns} columns between them, "
@@ -91,12 +95,12 @@ class ScoresCandidates:
             )
 
         def score_pairs(rows: Tensor, others: Tensor) -> Tensor:
-            return self(torch.cat([context[rows], kept.ids[others]], 1))
+            return self(torch.cat([context[rows], ids[others]], 1))
 
         side = _side_of_ids(self, "context", context, range(_count_fields(self.embedding, columns)))
-        if side is None or kept.side is None:
-            return scores_in_pieces(self, score_pairs, len(context), len(kept.ids))
-        return scores_of(side, kept.side)
+        if side is None or theirs is None:
+            return scores_in_pieces(self, score_pairs, len(context), len(ids))
+        return scores_of(side, theirs)
 
 
 @torch.no_grad()
@@ -179,6 +183,12 @@ def _pieces(model: Any, count: int) -> Iterator[Tensor]:
     size = _PIECE // (model.embedding.num_fields * model.embedding.dim) + 1
     for start in range(0, max(count, 1), size):
         yield torch.arange(start, min(start + size, count), device=model.bias.device)
+
+
+def _side_of_candidates(model: Any, ids: Tensor) -> Side | None:
+    _check_ids("candidates", ids)
+    first = _count_fields(model.embedding, model.embedding.num_columns - ids.shape[1])
+    return _side_of_ids(model, "candidates", ids, range(first, model.embedding.num_fields))
 
 
 def _side_of_ids(model: nn.Module, name: str, ids: Tensor, fields: range) -> Side | None:

@@ -28,7 +28,8 @@ def prepare(fitted: Fitted, candidates: Any) -> Candidates:
     names, inputs = _encode(fitted, candidates, "candidates")
     if len(names) == len(fitted.columns):
         raise ValueError("candidates has all the model's columns, which leaves none for the context")
-    return Candidates(fitted, names, inputs, _side(fitted, names, inputs))
+    side = _side(fitted, names, inputs)
+    return Candidates(fitted, names, inputs, side and side.for_keeping())
 
 
 def score(fitted: Fitted, context: Any, candidates: Any) -> np.ndarray:
