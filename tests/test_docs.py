@@ -49,15 +49,6 @@ def public_objects():
 PUBLIC = public_objects()
 
 
-@pytest.fixture(autouse=True)
-def one_thread():
-    """The examples are tiny, so on a busy machine more threads only wait for each other."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
-
-
 def require_imports(code):
     for name in re.findall(r"^\s*(?:from|import) (\w+)", code, re.MULTILINE):
         if name in PEERS:

@@ -32,6 +32,7 @@ class Backend:
     checks_ids: Callable[[Tensor], bool]  # whether the kernels do, on that tensor's device
     has_whole_step: bool = False  # whether a module named `step` trains an FM in one call
     replays: bool = False  # whether a training step can be captured in a CUDA graph
+    leaves_to_torch: tuple[str, ...] = ()  # ops whose plain form is its way to run them, even when forced
     problem: str | None = field(init=False)  # why it cannot run at all
     modules: dict[str, ModuleType] = field(default_factory=dict)
     gpu_problems: dict[int, str | None] = field(default_factory=lambda: {-1: None})  # by `get_device()`
@@ -85,6 +86,7 @@ BACKENDS = {
             takes=lambda tensor: True,  # under its interpreter, CPU tensors too
             checks_ids=lambda tensor: not tensor.is_cpu,
             replays=True,
+            leaves_to_torch=("pair_matrices",),
         ),
         Backend(
             "numba",
@@ -171,9 +173,9 @@ def choose(forced: str | None, op: str, tensor: Tensor, arguments: tuple[Any, ..
     """The kernels for a call of `op` on `tensor`'s device, or None for plain PyTorch."""
     if forced is None:
         for each in BACKENDS.values():
-            if each.is_default_for(tensor) and each.declines(op, tensor, arguments) is None:
-                return each
-    elif forced != PLAIN:
+            if each.is_default_for(tensor) and op not in each.leaves_to_torch:
+                return None if each.declines(op, tensor, arguments) else each
+    elif forced != PLAIN and op not in BACKENDS[forced].leaves_to_torch:
         chosen = BACKENDS[forced]
         reason = (
             chosen.declines(op, tensor, arguments) if chosen.takes(tensor) else f"x is on {tensor.device}"

@@ -1,4 +1,4 @@
-"""Pairs of fields that meet through a matrix. These are matrix products at heart, so torch's run them."""
+"""Pairs of fields that meet through a matrix. Most forms are large matrix products, which torch runs."""
 
 import torch
 from torch import Tensor
@@ -36,7 +36,17 @@ def _temporary(x: Tensor, weight: Tensor, options: BilinearOptions) -> int:
     return x.shape[1] ** 2 * x.shape[2] // 2 if lists_products else 1
 
 
-_OP = Op(Definition("bilinear", ("x", "weight"), BilinearOptions, _plain, None, ("weight",), _temporary))
+def _allocate(
+    x: Tensor, weight: Tensor, options: BilinearOptions, dtype: torch.dtype, saving: bool
+) -> list[Tensor]:
+    shape = (x.shape[0], weight.shape[0]) if options.reduce == "pair" else (x.shape[0],)
+    return [torch.empty(*shape, dtype=dtype, device=x.device)]
+
+
+_OP, _PAIR_MATRICES = (
+    Op(Definition(name, ("x", "weight"), BilinearOptions, _plain, allocate, ("weight",), _temporary))
+    for name, allocate in (("bilinear", None), ("pair_matrices", _allocate))
+)
 
 
 def bilinear(x: Embeddings, weight: Tensor, *, per: str = "pair", reduce: str = "all") -> Tensor:
@@ -68,4 +78,5 @@ def bilinear(x: Embeddings, weight: Tensor, *, per: str = "pair", reduce: str = 
     count = {"pair": (fields * (fields - 1) // 2,), "field": (fields,), "all": ()}[per]
     check_companion("weight", weight, (*count, dim, dim), x.dtype)
     rows = x.dense() if isinstance(x, Lookup) else x
-    return _OP((rows, weight), BilinearOptions(per, reduce), autocast_dtype(x.device, x.dtype))
+    op = _PAIR_MATRICES if per == "pair" and reduce != "none" else _OP
+    return op((rows, weight), BilinearOptions(per, reduce), autocast_dtype(x.device, x.dtype))

@@ -37,11 +37,11 @@ def select_plainly(x: Tensor, k: int, by_position: bool) -> Tensor:
     if is_exporting():  # ONNX has no stable sort, so there ties fall as `topk` has them
         positions = x.topk(k, 1).indices
         return x.gather(1, positions.topk(k, 1, largest=False).values if by_position else positions)
-    keys = x.detach()
+    keys = x.detach().mT.contiguous()  # sorting is faster along the last axis
     if x.is_floating_point() and not x.is_cpu:  # a GPU sorts by bits: make both zeros, and all NaNs, the same
         keys = torch.where(keys.isnan(), math.nan, keys + 0.0)
-    positions = keys.sort(dim=1, descending=True, stable=True).indices[:, :k]
-    return x.gather(1, positions.sort(1).values if by_position else positions.contiguous())
+    positions = keys.sort(descending=True, stable=True).indices[..., :k]
+    return x.gather(1, (positions.sort().values if by_position else positions.contiguous()).mT)
 
 
 def _allocate(x: Tensor, options: PoolOptions, dtype: torch.dtype, saving: bool) -> list[Tensor]:

@@ -33,6 +33,15 @@ class Sizes(NamedTuple):
     outer: int  # rows of the result
 
 
+class Steps(NamedTuple):
+    """The strides of a weight, seen as `[R / TILE, F, I, TILE]`."""
+
+    tile: int
+    field: int
+    inner: int
+    row: int
+
+
 @outlined
 def _move_block(
     block: Reals, tensor: Reals, rows: int, pitch: int, dim: int, first: int, stop: int, back: bool
@@ -51,18 +60,26 @@ def _move_block(
 
 @Kernel
 def _contract(
-    thread: Thread, out: Output, dots: Output, x: Reals, operand: Reals, other: Reals, packed: Reals, n: Sizes
+    thread: Thread,
+    out: Output,
+    dots: Output,
+    x: Reals,
+    operand: Reals,
+    other: Reals,
+    weight: Reals,
+    steps: Steps,
+    n: Sizes,
 ) -> None:
     """Let `sums[r, f]` be the sum over i of `weight[r, f, i] * operand[i]`.
 
     `out[r]` sums `x[f] * sums[r, f]` over f, and `dots[f]`, if wanted, sums `other[r] * sums[r, f]` over r.
-    `packed` is the weight as `[R / TILE, F, I, TILE]`.
     """
     outer, stride = round_up(n.outer, TILE), n.inner * LANES
     xs, operands = new_reals(thread, _BLOCK * n.fields * LANES), new_reals(thread, _BLOCK * stride)
     outs, others = new_reals(thread, _BLOCK * outer * LANES), new_reals(thread, _BLOCK * outer * LANES)
     of_x, sums = new_reals(thread, _BLOCK * n.fields * LANES), new_reals(thread, 2 * TILE * LANES)
     own_first, own_stop = own_share(thread, 0, n.columns)
+    together = _TILES if steps.row == 1 else 1
     for first in range(own_first, own_stop, _BLOCK):
         stop = min(first + _BLOCK, own_stop)
         _move_block(xs, x, n.fields, n.fields, n.dim, first, stop, False)
@@ -74,18 +91,24 @@ def _contract(
         for at in range(_BLOCK * n.fields * LANES):
             of_x[at] = 0
         for r in range(0, outer, TILE):
-            for column in range(0, stop - first, _TILES):
+            for column in range(0, stop - first, together):
                 vectors = operands + column * stride
                 for f in range(n.fields):
-                    weights = packed + (r * n.fields + f * TILE) * n.inner
+                    weights = weight + r // TILE * steps.tile + f * steps.field
                     one, two = new_tile(thread.zero), new_tile(thread.zero)
-                    for i in range(n.inner):
-                        one = add_products(one, weights + i * TILE, 1, vectors + i * LANES, 0)
-                        if _TILES == 2:
-                            two = add_products(two, weights + i * TILE, 1, vectors + stride + i * LANES, 0)
+                    if together == 2:
+                        for i in range(n.inner):
+                            factors = weights + i * steps.inner
+                            one = add_products(one, factors, 1, vectors + i * LANES, 0)
+                            two = add_products(two, factors, 1, vectors + stride + i * LANES, 0)
+                    else:
+                        for i in range(n.inner):
+                            one = add_products(
+                                one, weights + i * steps.inner, steps.row, vectors + i * LANES, 0
+                            )
                     store_tile(sums, LANES, one)
                     store_tile(sums + TILE * LANES, LANES, two)
-                    for each in range(_TILES):
+                    for each in range(together):
                         rows = ((column + each) * outer + r) * LANES
                         field = ((column + each) * n.fields + f) * LANES
                         tile = sums + each * TILE * LANES
@@ -164,8 +187,13 @@ def _run_contraction(
 ) -> None:
     (parts, sizes), spare = _sizes(x, weight), -len(weight) % TILE
     padded = functional.pad(weight, (0, 0, 0, 0, 0, spare)) if spare else weight
-    packed = padded.unflatten(0, (len(padded) // TILE, TILE)).permute(0, 2, 3, 1)
-    _contract(parts, x.dtype, out=out, dots=dots, x=x, operand=operand, other=other, packed=packed, n=sizes)
+    tiles = padded.unflatten(0, (len(padded) // TILE, TILE)).permute(0, 2, 3, 1)
+    if len(x) >= _BLOCK or tiles.dtype is not x.dtype:  # for fewer, the copy costs more than it saves
+        tiles = tiles.to(x.dtype).contiguous()
+    _contract(
+        parts, x.dtype, out=out, dots=dots, x=x, operand=operand, other=other,
+        weight=tiles.as_strided((min(tiles.numel(), 1),), (1,)), steps=pack(tiles.stride()), n=sizes,
+    )  # fmt: skip
 
 
 def forward(

@@ -1,4 +1,4 @@
-"""FFM. A pair's two vectors are a few numbers each, so the vectors here are no longer than those."""
+"""FFM. A pair's two vectors are a few numbers each, so most vectors here are no longer than those."""
 
 import math
 from typing import Any
@@ -7,15 +7,27 @@ from torch import Tensor
 
 from fastfm.common.checks import sum_dtype
 from fastfm.common.options import FFMOptions
+from fastfm.kernels.cpu.by_partner import side_by_side
 from fastfm.kernels.cpu.compiling import inlined
-from fastfm.kernels.cpu.gather import first_order, open_reader, read_sample, row_of
+from fastfm.kernels.cpu.gather import Reader, first_order, open_reader, read_sample, row_of
 from fastfm.kernels.cpu.launch import Kernel
 from fastfm.kernels.cpu.scatter import Sink, entry_at, list_entries, open_entries, send
 from fastfm.kernels.cpu.sending import Sender, send_first_order
 from fastfm.kernels.cpu.source import Source, source_of
 from fastfm.kernels.cpu.threads import parts_for
-from fastfm.kernels.cpu.vectors import LANES, fma, lanes_in, load, splat, store, sum_lanes
-from fastfm.kernels.cpu.workspace import Output, Reals, Thread, own_share
+from fastfm.kernels.cpu.tiles import transpose
+from fastfm.kernels.cpu.vectors import (
+    LANES,
+    fma,
+    lane_numbers,
+    lanes_in,
+    load,
+    splat,
+    store,
+    sum_lanes,
+    where,
+)
+from fastfm.kernels.cpu.workspace import Output, Reals, Thread, new_reals, own_share
 from fastfm.lookups.lookup import Embeddings
 
 ALL, PAIR, NONE = range(3)
@@ -28,13 +40,38 @@ def _pair(i: int, j: int, fields: int) -> int:
     return (i * (2 * fields - 3 - i) >> 1) + j - 1
 
 
+@inlined
+def _sum_of_pairs(thread: Thread, strip: Reals, reader: Reader) -> Any:
+    """In whole vectors, where several partners fill one. The same design gains the backward nothing."""
+    dim, total = lanes_in(thread.zeros), splat(thread.zero)
+    side, fields = LANES // dim, reader.x.shape.fields
+    for first in range(0, fields, side):
+        start = first * dim
+        for j in range(first, fields, side):  # strip[r, j] = x[j, first + r]
+            transpose(
+                strip + j * dim, reader.pitch, reader.rows + j, start, reader.width - start, thread.zeros
+            )
+        for i in range(first, min(first + side, fields)):
+            own, mirrored = row_of(reader, i), strip + (i - first) * reader.pitch
+            products = load(own + start, reader.width - start) * load(mirrored + start)
+            subtotal = where(lane_numbers(reader.rows) >= (i + 1 - first) * dim, products, 0)
+            for at in range(start + LANES, reader.width, LANES):
+                subtotal = fma(load(own + at, reader.width - at), load(mirrored + at), subtotal)
+            total += subtotal
+    return sum_lanes(total)
+
+
 @Kernel
 def forward_kernel(thread: Thread, out: Output, x: Source, linear: Source, dim: int, reduce: int) -> None:
     reader, weights, fields = open_reader(thread, x), open_reader(thread, linear), x.shape.fields
     pairs, zero = fields * (fields - 1) // 2, thread.zeros
+    strip = new_reals(thread, LANES // lanes_in(zero) * reader.pitch)
     first, stop = own_share(thread, 0, x.batch)
     for sample in range(first, stop):
         read_sample(reader, sample)
+        if reduce == ALL and dim == lanes_in(zero) < LANES:
+            out[sample] = _sum_of_pairs(thread, strip, reader) + first_order(weights, sample)
+            continue
         total = zero
         for i in range(fields - 1):
             own, start = row_of(reader, i), sample * pairs + _pair(i, 0, fields)
@@ -96,7 +133,7 @@ def forward(outputs: list[Tensor], x: Embeddings, linear: Embeddings | None, opt
         real,
         lanes,
         out=outputs[0],
-        x=source_of(x, real),
+        x=source_of(side_by_side(x), real),
         linear=source_of(linear, real),
         dim=dim,
         reduce=_REDUCTIONS[options.reduce],
@@ -114,9 +151,9 @@ def backward(
     real, (dim, lanes), reduce, sender = sum_dtype(x.dtype), sizes_of(x), _REDUCTIONS[options.reduce], None
     grad = grad.to(real).contiguous()
     if gradients[0] is not None:
-        sender = Sender(gradients[0], x, real)
+        sender, source = Sender(gradients[0], x, real), source_of(side_by_side(x), real)
         for sink, count in sender.sinks(owns_rows=True):
             parts = parts_for(count * sender.fields * sender.width)
-            backward_kernel(parts, real, lanes, sink=sink, x=sender.source, grad=grad, dim=dim, reduce=reduce)
+            backward_kernel(parts, real, lanes, sink=sink, x=source, grad=grad, dim=dim, reduce=reduce)
         sender.finish()
     send_first_order(grad, gradients[1], linear, real, sender)

@@ -37,7 +37,7 @@ def _mark(thread: Thread, keys: Integers, count: int, words: int, shift: int, na
         if key >= 0:
             word = 2 * (key >> 6)
             number = marks[word + 1] + count_bits(marks[word] & ~(-1 << (key & 63)))
-            keys[at] = (number << shift) | (keys[at] & ~(-1 << shift))
+            keys[at] = (number << shift) | (keys[at] & ~(-1 << shift)) if shift else number
     return found, distinct
 
 

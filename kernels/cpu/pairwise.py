@@ -1,5 +1,6 @@
 """Pair dot products and FwFM: each sample's Gram matrix, a tile of fields against a vector of them."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from fastfm.kernels.cpu.gather import Reader, first_order, open_reader, prefetch
 from fastfm.kernels.cpu.launch import Kernel, Packed, pack
 from fastfm.kernels.cpu.scatter import Sink
 from fastfm.kernels.cpu.sending import Sender, send_first_order
-from fastfm.kernels.cpu.source import Source, source_of
+from fastfm.kernels.cpu.source import NO_SOURCE, Source, source_of
 from fastfm.kernels.cpu.threads import parts_for
 from fastfm.kernels.cpu.tiles import TILE, add_products, new_tile, store_tile, transpose
 from fastfm.kernels.cpu.vectors import (
@@ -201,13 +202,18 @@ def _backward(
         weight_sums[thread.part * pairs + at] += totals[at]
 
 
+@functools.lru_cache(maxsize=1024)
+def _triangle(size: int, options: PairwiseOptions) -> Packed:
+    gap = int(not options.diagonal)
+    return pack(Triangle(size=size, pairs=size * (size + 1 - 2 * gap) // 2, lower=options.lower, gap=gap))
+
+
 def _prepare(x: Embeddings, first: Tensor | None, options: PairwiseOptions) -> tuple[Packed, Packed, int]:
-    """`first` as a source, the triangle, and a sample's work."""
-    _, fields, dim = x.shape
-    size, gap = fields + (first is not None), int(not options.diagonal)
-    triangle = Triangle(size=size, pairs=size * (size + 1 - 2 * gap) // 2, lower=options.lower, gap=gap)
-    head = source_of(None if first is None else first[:, None], sum_dtype(x.dtype))
-    return head, pack(triangle), size * (size + 16) * (dim + 16) // 8
+    """`first` as a source, the triangle, and the work."""
+    batch, fields, dim = x.shape
+    size = fields + (first is not None)
+    head = NO_SOURCE if first is None else source_of(first[:, None], sum_dtype(x.dtype))
+    return head, _triangle(size, options), batch * size * (size + 16) * (dim + 16) // 24
 
 
 def forward(
@@ -222,7 +228,7 @@ def forward(
     if pair_weight is not None and not len(pair_weight):  # so that it has an address
         pair_weight = pair_weight.new_zeros(1)
     _forward(
-        parts_for(len(outputs[0]) * work),
+        parts_for(work),
         real,
         out=outputs[0],
         x=source_of(x, real),
@@ -245,7 +251,7 @@ def backward(
 ) -> None:
     of_x, of_first, of_weight, of_linear = gradients
     real, (head, triangle, work) = sum_dtype(x.dtype), _prepare(x, first, options)
-    grad, parts, sender = grad.to(real).contiguous(), parts_for(len(grad) * work), Sender(of_x, x, real)
+    grad, parts, sender = grad.to(real).contiguous(), parts_for(work), Sender(of_x, x, real)
     if pair_weight is not None:
         pair_weight = pair_weight.to(real).contiguous() if len(pair_weight) else grad.new_zeros(1)
     first_sums = None if of_first is None else torch.empty_like(of_first, dtype=real)

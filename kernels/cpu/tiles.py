@@ -45,11 +45,11 @@ def add_products(
     return cgutils.pack_array(code.builder, sums)
 
 
-@primitive(lambda pointer, stride: types.UniTuple(Vector(pointer.dtype), TILE))
-def load_tile(code: Code, pointer: ir.Value, stride: ir.Value) -> ir.Value:
+@primitive(lambda pointer, *_: types.UniTuple(Vector(pointer.dtype), TILE))
+def load_tile(code: Code, pointer: ir.Value, stride: ir.Value, count: Any = None) -> ir.Value:
     vector = code.llvm(code.result.dtype)
     return cgutils.pack_array(
-        code.builder, [code.access(at, vector, None) for at in _strided(code, pointer, stride)]
+        code.builder, [code.access(at, vector, count) for at in _strided(code, pointer, stride)]
     )
 
 
@@ -62,24 +62,34 @@ def store_tile(code: Code, pointer: ir.Value, stride: ir.Value, tile: ir.Value, 
 
 @primitive(lambda *_: types.none)
 def transpose(
-    code: Code, out: ir.Value, stride: ir.Value, rows: ir.Value, first: ir.Value, count: ir.Value
+    code: Code,
+    out: ir.Value,
+    stride: ir.Value,
+    rows: ir.Value,
+    first: ir.Value,
+    count: ir.Value,
+    like: Any = None,
 ) -> None:
     """`out[d * stride + r] = rows[r][first + d]` for a square of `LANES`, and zero from d = `count` on.
 
-    `rows` holds addresses.
+    `rows` holds addresses. With a shorter vector `like`, so many numbers move as one, in a smaller square.
     """
     vector = code.llvm(Vector(code.types[0].dtype))
-    starts = [code.load(each) for each in _strided(code, rows, first.type(1), LANES)]
+    group = 1 if like is None else like.type.count
+    side = LANES // group
+    starts = [code.load(each) for each in _strided(code, rows, first.type(1), side)]
     square = [
         code.access(code.gep(code.inttoptr(start, out.type), [first]), vector, count) for start in starts
     ]
-    half = LANES // 2
-    interleaved = [lane for at in range(LANES) for lane in (at, at + LANES)]
-    for _ in range(LANES.bit_length() - 1):  # each round rotates the bits of (row, lane) by one
+    half = side // 2
+    interleaved = [
+        start + lane for at in range(0, LANES, group) for start in (at, at + LANES) for lane in range(group)
+    ]
+    for _ in range(side.bit_length() - 1):  # each round rotates the bits of (row, lane) by one
         square = [
             code.shuffle(square[at], square[at + half], lanes)
             for at in range(half)
             for lanes in (interleaved[:LANES], interleaved[LANES:])
         ]
-    for place, column in zip(_strided(code, out, stride, LANES), square, strict=True):
+    for place, column in zip(_strided(code, out, stride, side), square, strict=True):
         code.access(place, vector, None, column)

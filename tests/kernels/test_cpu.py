@@ -68,7 +68,7 @@ def test_every_half_precision_number_is_read_exactly(dtype):
 
 
 @pytest.mark.parametrize("kind", ["stacked", "shared-padding", "everything", "jagged"])
-@pytest.mark.parametrize("op", [op for op in OPS if op != "bilinear"])  # torch's own products
+@pytest.mark.parametrize("op", OPS)
 def test_any_number_of_threads_gives_the_same_table_gradients(set_threads, op, kind):
     draw, found = case(op, kind, (700, 5, 8)), []
     for count in (1, 3, 3):
@@ -232,3 +232,33 @@ print(LANES)
 def test_vectors_of_eight_without_masks():
     haswell = dict(NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma")
     assert in_a_new_process(NARROWER, FASTFM_BACKEND="numba", **haswell) == "8"
+
+
+@pytest.mark.parametrize("reduce", ["all", "pair"])
+@pytest.mark.parametrize(
+    "shape", [(1, 2, 1), (35, 7, 13), (18, 3, 40), (17, 39, 16), (3, 1, 4), (3, 4, 0)], ids=label
+)
+def test_pair_matrices_past_one_tile(shape, reduce):
+    check(CPU, case("bilinear", "tensor", shape, reduce=reduce), view=before_a_guard_page)
+
+
+@pytest.mark.parametrize("shape", [(3, 2, 4), (3, 39, 4), (3, 16, 4), (3, 7, 8)], ids=label)
+def test_ffm_in_whole_vectors(shape):
+    check(CPU, case("ffm", "stacked", shape), view=before_a_guard_page)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=label)
+@pytest.mark.parametrize(
+    "kind",
+    [
+        Kind("by_partner"),
+        Kind("by_partner", values=True, padding=0, frozen_rows=True, sparse=True, ids=torch.int32),
+        Kind("by_partner", padding="per_field", frozen_tables=True, bags=True, sparse="mixed"),
+    ],
+)
+def test_tables_by_partner_are_copied_side_by_side_for_a_large_batch(kind, dtype):
+    from fastfm.kernels.cpu.by_partner import side_by_side
+
+    draw = case("ffm", kind, (900, 5, 4))
+    assert len(side_by_side(draw(Inputs(CPU)).arguments["x"]).tables) == 1
+    check(CPU, draw, dtype)

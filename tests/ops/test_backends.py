@@ -41,7 +41,8 @@ def test_forced_backend_is_the_one_that_runs(device, kernel_calls, op, kind):
     result = case(op, kind)(Inputs(device))()
     with fastfm.backend("torch" if forced == "triton" else "triton"):
         result.sum().backward()
-    expected = {"triton": ["gpu"] * 2, "numba": ["cpu"] * 2, "torch": []}[forced]
+    ops = 2 if (op, forced) == ("bilinear", "numba") else 1  # the gather, and then its own kernels
+    expected = {"triton": ["gpu"], "numba": ["cpu"], "torch": []}[forced] * 2 * ops
     assert [name.split(".")[2] for name in kernel_calls] == expected
 
 
