@@ -28,14 +28,19 @@ def draw(rows, title, path):
         drawn = axes.barh(list(bars), [x - 1 for x in bars.values()], height, 1, color=color, label=label)
         labels = [speedup_cell(each, clock) for each in verdicts if clock in each.speedup]
         axes.bar_label(drawn, labels, padding=3, fontsize=8)
-    targets = [row["target"] for row in shown]
-    axes.scatter(targets, range(len(shown)), marker="|", s=150, color="black", label="target", zorder=3)
+    places = [y for y, row in enumerate(shown) if row.get("target")]
+    targets = [shown[y]["target"] for y in places]
+    axes.scatter(targets, places, marker="|", s=150, color="black", label="target", zorder=3)
     values = [1, *targets, *(x for each in speedups for x in each.values())]
     axes.set_xscale("log", base=2)
     axes.set(xlim=(min(values) / 1.4, max(values) * 1.4), ylim=(len(shown) - 0.4, -0.6), title=title)
     axes.set_xlabel("times faster than the best peer")
     axes.xaxis.set_major_formatter("{x:g}")
     names = [f"{row['work']}, {row['mode']}".removesuffix(", forward + backward") for row in shown]
+    names = [
+        name + f", {row['workload']}" * (names.count(name) > 1)
+        for name, row in zip(names, shown, strict=True)
+    ]
     axes.set_yticks(range(len(shown)), names, fontsize=9)
     axes.axvline(1, color="gray", linewidth=0.8)
     axes.spines[["top", "right"]].set_visible(False)

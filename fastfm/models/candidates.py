@@ -4,6 +4,7 @@ In FM, FwFM and FFM a logit is what each side scores alone, plus the dot product
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -16,13 +17,15 @@ from fastfm.common.torch_internals import is_intercepted
 from fastfm.lookups.arguments import lookup
 from fastfm.lookups.lookup import Lookup
 from fastfm.models.versions import versions_of
-from fastfm.nn import FieldEmbedding
+from fastfm.nn import FactorizationMachine, FieldEmbedding
+from fastfm.ops.fm import fm
 
 _PIECE = 1 << 22  # numbers in the embeddings of one piece
+_FEWEST_ROWS = 4096
 
 
 class Side(NamedTuple):
-    alone: Tensor  # [B]: the logit of its own fields; the bias is in one side only
+    alone: Tensor  # [B]: the logit of its own fields; the bias goes with field 0
     vectors: Tensor  # [B, K]
 
     def for_keeping(self) -> "Side":
@@ -43,6 +46,8 @@ class Candidates:
 class ScoresCandidates:
     """Methods of every model. A model that factors has `_side` in the class of its `forward`."""
 
+    _fewest_contexts = 1  # that repay working out the candidates' side for a single call
+
     def prepare_candidates(self: Any, candidates: Tensor) -> Candidates:
         """Do the candidates' share of `score_candidates` once, for many calls.
 
@@ -58,7 +63,8 @@ class ScoresCandidates:
             >>> model.score_candidates(torch.tensor([[99]]), items).shape
             torch.Size([1, 3])
         """
-        side = _side_of_candidates(self, candidates)
+        _check_ids("candidates", candidates)
+        side = _side_of_ids(self, "candidates", candidates, _fields_of(self.embedding, candidates))
         return Candidates(self, versions_of(self), candidates.clone(), side and side.for_keeping())
 
     def score_candidates(self: Any, context: Tensor, candidates: Tensor | Candidates) -> Tensor:
@@ -81,26 +87,40 @@ class ScoresCandidates:
             True
         """
         _check_ids("context", context)
-        if not isinstance(candidates, Candidates):
-            ids, theirs = candidates, _side_of_candidates(self, candidates)
-        elif candidates.model is self and candidates.versions == versions_of(self):
-            ids, theirs = candidates.ids, candidates.side
-        else:
+        kept, ids = (candidates, candidates.ids) if isinstance(candidates, Candidates) else (None, candidates)
+        if kept and (kept.model is not self or kept.versions != versions_of(self)):
             raise ValueError("these candidates were prepared with other weights: prepare them again")
-        columns, rest = context.shape[1], ids.shape[1]
-        if columns + rest != self.embedding.num_columns:
+        _check_ids("candidates", ids)
+        if context.shape[1] + ids.shape[1] != self.embedding.num_columns:
             raise ValueError(
                 f"context and candidates must have {self.embedding.num_columns} columns between them, "
-                f"got {columns} and {rest}"
+                f"got {context.shape[1]} and {ids.shape[1]}"
             )
 
         def score_pairs(rows: Tensor, others: Tensor) -> Tensor:
-            return self(torch.cat([context[rows], ids[others]], 1))
+            return self(torch.cat([context.index_select(0, rows), ids.index_select(0, others)], 1))
 
-        side = _side_of_ids(self, "context", context, range(_count_fields(self.embedding, columns)))
-        if side is None or theirs is None:
+        fields, side = _fields_of(self.embedding, ids), None
+        if kept.side if kept else len(context) >= self._fewest_contexts:
+            side = _side_of_ids(self, "context", context, list(range(fields[0])))
+        if side is None:
             return scores_in_pieces(self, score_pairs, len(context), len(ids))
+        if not kept and len(context) == 1 and type(self).forward is FactorizationMachine.forward:
+            x = _own_lookup(self.embedding, self.embedding.weight, fields, ids)
+            if len(x.tables[0]) <= ids.numel():
+                return _scores_of_one(side, x, self.linear.weight)
+        theirs = kept.side if kept else _side_of_ids(self, "candidates", ids, fields)
+        assert theirs is not None
         return scores_of(side, theirs)
+
+
+@torch.no_grad()
+def _scores_of_one(context: Side, x: Lookup, linear: Tensor) -> Tensor:
+    """For one context, its product with each row is only another first-order weight."""
+    with torch.autocast(x.device.type, enabled=False), _counting_from("candidates"):
+        table = x.tables[0]
+        weights = torch.addmv(linear[len(linear) - len(table) :, 0], table, context.vectors[0])
+        return (fm(x, weights) + context.alone)[None]
 
 
 @torch.no_grad()
@@ -123,7 +143,7 @@ def side_of(model: Any, split: Callable[[int], Iterable[tuple]], own: list[int])
             )
             sides.append(model._side(x, linear, own, others, leads))
     alone, vectors = map(torch.cat, zip(*sides, strict=True))
-    return Side(alone if leads else alone.add_(model.bias), vectors)
+    return Side(alone.add_(model.bias) if 0 in own else alone, vectors)
 
 
 def _factors(model: Any) -> bool:
@@ -180,20 +200,20 @@ def scores_in_pieces(
 
 
 def _pieces(model: Any, count: int) -> Iterator[Tensor]:
-    size = _PIECE // (model.embedding.num_fields * model.embedding.dim) + 1
+    size = max(_PIECE // (model.embedding.num_fields * model.embedding.dim), _FEWEST_ROWS)
     for start in range(0, max(count, 1), size):
         yield torch.arange(start, min(start + size, count), device=model.bias.device)
 
 
-def _side_of_candidates(model: Any, ids: Tensor) -> Side | None:
-    _check_ids("candidates", ids)
-    first = _count_fields(model.embedding, model.embedding.num_columns - ids.shape[1])
-    return _side_of_ids(model, "candidates", ids, range(first, model.embedding.num_fields))
+def _side_of_ids(model: nn.Module, name: str, ids: Tensor, fields: list[int]) -> Side | None:
+    with _counting_from(name):
+        return side_of(model, lambda size: zip(ids.split(size)), fields)
 
 
-def _side_of_ids(model: nn.Module, name: str, ids: Tensor, fields: range) -> Side | None:
+@contextmanager
+def _counting_from(name: str) -> Iterator[None]:
     try:
-        return side_of(model, lambda size: zip(ids.split(size)), list(fields))
+        yield
     except IndexError as error:
         raise IndexError(f"in {name}, counting from its own first field: {error}") from None
 
@@ -205,12 +225,12 @@ def _check_ids(name: str, ids: Any) -> None:
         raise ValueError(f"{name} must be [samples, fields], got shape {list(ids.shape)}")
 
 
-def _count_fields(embedding: Any, columns: int) -> int:
-    """The fields in the first `columns` columns of ids."""
+def _fields_of(embedding: Any, candidates: Tensor) -> list[int]:
+    columns = embedding.num_columns - candidates.shape[1]
     ends = list(accumulate(embedding.bag_sizes or [1] * embedding.num_fields))
     if columns not in ends[:-1]:
         raise ValueError(
             f"context and candidates must each hold whole fields, at least one, of {ends[-1]} columns; "
             f"the candidates' begin at column {columns}"
         )
-    return ends.index(columns) + 1
+    return list(range(ends.index(columns) + 1, len(ends)))

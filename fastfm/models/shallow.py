@@ -71,6 +71,8 @@ class FFM(FM):
         torch.Size([2])
     """
 
+    _fewest_contexts = 5  # a candidate's side has a vector for every pair of its field and a context's
+
     def __init__(self, field_sizes: Iterable[int] | None = None, dim: int = 4, **options: Any) -> None:
         sizes = None if field_sizes is None else tuple(field_sizes)
         fields = options.get("num_fields", 1) if sizes is None else len(sizes)

@@ -28,6 +28,7 @@ def joined(model, context, items):
 @pytest.mark.parametrize("split", [1, 3])
 def test_scores_are_those_of_the_joined_rows(name, split, monkeypatch):
     monkeypatch.setattr(candidates, "_PIECE", 100)
+    monkeypatch.setattr(candidates, "_FEWEST_ROWS", 1)
     model, ids = draw(name)
     context, items = ids[:2, :split], ids[:, split:]
     kept = model.prepare_candidates(items)
@@ -43,6 +44,14 @@ def test_bags_and_padding(name):
     assert_close(model.score_candidates(ids[:, :3], ids[:, 3:]), joined(model, ids[:, :3], ids[:, 3:]))
     with pytest.raises(ValueError, match="whole fields"):
         model.score_candidates(ids[:, :4], ids[:, 4:])
+
+
+@pytest.mark.parametrize("options", [{}, dict(bag_sizes=[2, 1, 3, 1, 1], pool="mean", padding_idx=1)])
+@pytest.mark.parametrize("name", ["FM", "FwFM", "FFM"])
+def test_one_context_and_more_ids_than_rows(name, options):
+    model, ids = draw(name, **options)
+    context, items = ids[:1, :3], ids[:, 3:].repeat(4, 1)
+    assert_close(model.score_candidates(context, items), joined(model, context, items))
 
 
 def test_a_forward_of_ones_own_is_not_factored():
