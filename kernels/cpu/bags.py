@@ -15,7 +15,7 @@ from fastfm.kernels.cpu.vectors import LANES, address_of, load, prefetch
 from fastfm.kernels.cpu.workspace import Output, Reals, Thread, own_share
 from fastfm.lookups.layout import NO_ROW
 
-_AHEAD = 24  # entries
+_AHEAD = 64  # entries
 
 
 @Kernel
