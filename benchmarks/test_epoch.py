@@ -21,7 +21,7 @@ from benchmarks.workloads import ON_GPU
 from fastfm.selfcheck.trial import time_call
 from fastfm.train import CTRClassifier
 
-ROWS, ROUNDS = 262_144, 3
+ROWS, ROUNDS = 262_144, 7
 XLEARN_MODELS = {"fm": "1", "ffm": "2"}
 
 
