@@ -17,7 +17,7 @@ def draw(rows, title, path):
     verdicts = [judge(row) for row in shown]
     speedups = [verdict.speedup for verdict in verdicts]
     clocks = [clock for clock in CLOCKS if any(clock in each for each in speedups)]
-    figure = Figure(figsize=(8, 1.4 + 0.14 * (1 + len(clocks)) * len(shown)), layout="constrained")
+    figure = Figure(figsize=(8, 1.2 + 0.1 * (1 + len(clocks)) * len(shown)), layout="constrained")
     axes, height = figure.subplots(), 0.8 / len(clocks)
     for slot, clock in enumerate(clocks):
         bars = {
@@ -27,13 +27,13 @@ def draw(rows, title, path):
         # Bars start at 1, so a loss points left.
         drawn = axes.barh(list(bars), [x - 1 for x in bars.values()], height, 1, color=color, label=label)
         labels = [speedup_cell(each, clock) for each in verdicts if clock in each.speedup]
-        axes.bar_label(drawn, labels, padding=3, fontsize=8)
+        axes.bar_label(drawn, labels, padding=3, fontsize=8, zorder=4, bbox=dict(color="white", pad=0))
     places = [y for y, row in enumerate(shown) if row.get("target")]
     targets = [shown[y]["target"] for y in places]
     axes.scatter(targets, places, marker="|", s=150, color="black", label="target", zorder=3)
     values = [1, *targets, *(x for each in speedups for x in each.values())]
     axes.set_xscale("log", base=2)
-    axes.set(xlim=(min(values) / 1.4, max(values) * 1.4), ylim=(len(shown) - 0.4, -0.6), title=title)
+    axes.set(xlim=(min(values) / 1.4, max(values) * 2), ylim=(len(shown) - 0.4, -0.6), title=title)
     axes.set_xlabel("times faster than the best peer")
     axes.xaxis.set_major_formatter("{x:g}")
     names = [f"{row['work']}, {row['mode']}".removesuffix(", forward + backward") for row in shown]

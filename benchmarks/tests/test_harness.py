@@ -198,7 +198,7 @@ def test_a_partial_run_updates_its_own_rows(tmp_path, capsys):
         )
         report.main([str(tmp_path / "run.json"), "--root", str(tmp_path)])
 
-    report_on(row(), row(work="ffm"))
+    report_on(row(), row(work="ffm", target=None))
     report_on(row(ours=120e-6), row(work="ffm", ours=1, partial=True), {})
     lines = (tmp_path / "benchmarks/results/some-gpu.jsonl").read_text().splitlines()
     assert [json.loads(line)["contenders"]["fastfm"]["graph"] for line in lines] == [120e-6, 15e-6]
