@@ -198,10 +198,10 @@ def test_a_partial_run_updates_its_own_rows(tmp_path, capsys):
         )
         report.main([str(tmp_path / "run.json"), "--root", str(tmp_path)])
 
-    report_on(row(), row(work="ffm", target=None))
+    report_on(row(), row(work="ffm"), row(work="hofm", target=None))
     report_on(row(ours=120e-6), row(work="ffm", ours=1, partial=True), {})
     lines = (tmp_path / "benchmarks/results/some-gpu.jsonl").read_text().splitlines()
-    assert [json.loads(line)["contenders"]["fastfm"]["graph"] for line in lines] == [120e-6, 15e-6]
+    assert [json.loads(line)["contenders"]["fastfm"]["graph"] for line in lines] == [120e-6, 15e-6, 15e-6]
     page = (tmp_path / "docs/results.md").read_text(encoding="utf-8")
     for expected in ("Some GPU", "torch 2", "| 2.00 / 0.50 |", "| no |", "| not speed |"):
         assert expected in page

@@ -167,7 +167,7 @@ def test_data_parallel_replicas(label, gpu):
         ("deepctr-OPNN", dict(kernel_type="vec"), "Dense"),
         ("deepctr-AFM", dict(afm_dropout=0.5), "Afm"),
         ("deepctr-AFM", dict(use_attention=False), "Fm"),
-        ("fuxictr-FmFM", dict(kind="vectorized"), "Bilinear"),
+        ("fuxictr-FmFM", dict(kind="vectorized"), "PairMatrices"),
         ("fuxictr-HOFM", dict(order=4), "Hofm"),
         ("fuxictr-AFM", dict(use_attention=False), "Fm"),
         ("fuxictr-AFM", dict(dropouts=(0.0, 0.5)), "Afm"),

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastfm
 from fastfm.dispatch import guards
+from fastfm.dispatch.backends import backend_for
 from tests.ops.cases import EVERY_OP, Inputs, case
 from tests.pytorch.everything import DIM, SIZES, Everything, assert_agree, run, sample
 
@@ -41,8 +42,9 @@ def test_opcheck(model, kernel_device, monkeypatch):
     inputs = sample(3, kernel_device)
     with Recorder() as recorder:
         run(model.to(kernel_device), model, inputs)
+    ops = [*OPS, "pair_matrices"] if backend_for(inputs[0]) == "numba" else OPS
     assert {op.name() for op in recorder.calls} == {
-        f"fastfm::{op}_{end}" for op in OPS for end in ("forward", "backward")
+        f"fastfm::{op}_{end}" for op in ops for end in ("forward", "backward")
     }
     for op, arguments in recorder.calls.items():
         torch.library.opcheck(op, pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, arguments))
