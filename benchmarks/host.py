@@ -9,7 +9,7 @@ import torch
 
 import fastfm
 from fastfm.dispatch import definition
-from fastfm.kernels.gpu import launch, selection
+from fastfm.kernels.gpu import launch, selection, tensor_cores
 
 FIELDS, DIM, BATCH = 39, 16, 8
 
@@ -20,6 +20,7 @@ def stub_the_device():
 
     launch.Kernel._launch_through_triton = remember
     launch.current_gpu, launch.current_stream = lambda: -1, lambda device: 0
+    tensor_cores.architecture = lambda: 90
     selection._has_fast_doubles = lambda: True
     definition.check_ids = lambda x: None  # on a GPU the kernels do this
 

@@ -254,7 +254,8 @@ def _backward(
 
 
 def declines(x: Tensor | Lookup, *others: Any) -> str | None:
-    return f"afm's rows are wider than {_MAX_DIM}" if x.shape[2] > _MAX_DIM else None
+    widest = _MAX_DIM // 2 if x.dtype == torch.float64 else _MAX_DIM  # within 64 KiB of shared memory
+    return f"afm's rows are wider than {widest}" if x.shape[2] > widest else None
 
 
 def _prepare(x: Tensor | Lookup, tensors: tuple[Any, ...], options: AFMOptions) -> tuple[dict, Spec, Plan]:

@@ -33,7 +33,7 @@ def arithmetic(dtype: torch.dtype, tf32: bool) -> tuple[tl.dtype, tl.dtype, str,
     operand = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}.get(dtype, total)
     if INTERPRETED:
         return total, total, "ieee", 1
-    if operand != tl.float32:
+    if operand != tl.float32 or not has_tf32():  # with no tensor cores for them, parts only add work
         return operand, total, "ieee", 1
     # Six products of three bfloat16 parts keep all 24 bits of a float32.
     return (operand, total, "tf32", 1) if tf32 else (operand, total, "bf16x6", 3)

@@ -63,6 +63,8 @@ def test_every_form_of_bilinear(device, per, reduce):
         ("tensor", (3, 6, 65), 33, torch.float32),
         ("tensor", (3, 6, 3), 70, torch.float64),
         ("tensor", (3, 4, 256), 2, torch.float32),
+        ("tensor", (2, 4, 64), 64, torch.float32),
+        ("tensor", (2, 4, 128), 16, torch.float64),
     ],
     ids=label,
 )
